@@ -1,0 +1,1 @@
+"""Fast GGUF inference on CUDA and on the CPU."""

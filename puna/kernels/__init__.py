@@ -1,0 +1,1 @@
+"""Arithmetic: the backend protocol and its two implementations."""

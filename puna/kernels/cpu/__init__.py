@@ -1,0 +1,1 @@
+"""The CPU backend: vector code generated with llvmlite."""

@@ -1,0 +1,1 @@
+"""The CUDA backend: `.cu` kernels compiled by NVRTC and replayed as graphs."""
