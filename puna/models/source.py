@@ -1,0 +1,83 @@
+"""A model's metadata and tensors under their GGUF names, whatever files they came from."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.errors import PunaError
+from puna.kernels.formats import Tensor
+
+Value = bool | int | float | str | list[str] | np.generic | NDArray[Any]
+"""Numbers read from a file are NumPy's, so that they can be written again with the same width."""
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSource:
+    """Each getter checks its value. A key that is absent is an error, unless there is a default."""
+
+    path: Path
+    metadata: Mapping[str, Value] = field(repr=False)
+    tensors: Mapping[str, Tensor] = field(repr=False)
+
+    def error(self, problem: str) -> PunaError:
+        return PunaError(f"{self.path}: {problem}")
+
+    def integer(self, key: str, default: int | None = None, *, low: int = 0, high: int = 2**31 - 1) -> int:
+        value = self._get(key, default)
+        if type(value) is not int or not low <= value <= high:
+            raise self._misfit(key, f"a whole number from {low} to {high}", value)
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not math.isfinite(value):
+            raise self._misfit(key, "a finite number", value)
+        return float(value)
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        value = self._get(key, default)
+        if not isinstance(value, bool):
+            raise self._misfit(key, "true or false", value)
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self._get(key, default)
+        if not isinstance(value, str):
+            raise self._misfit(key, "text", value)
+        return value
+
+    def texts(self, key: str) -> list[str]:
+        value = self._get(key, None)
+        if not isinstance(value, list):
+            raise self._misfit(key, "a list of strings", value)
+        return value
+
+    def numbers(self, key: str, count: int) -> NDArray[Any]:
+        value = self._get(key, None)
+        if not isinstance(value, np.ndarray) or value.shape != (count,):
+            raise self.error(f"{key} should be a list of {count} numbers")
+        return value
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """The tensor of this name, which must have this shape."""
+        if name not in self.tensors:
+            raise self.error(f"tensor {name} is missing")
+        if (tensor := self.tensors[name]).shape != shape:
+            raise self.error(f"tensor {name} has shape {tensor.shape}, but the metadata calls for {shape}")
+        return tensor
+
+    def _get(self, key: str, default: object) -> Any:
+        value = self.metadata.get(key, default)
+        if value is None:
+            raise self.error(f"{key} is missing from the metadata")
+        return value.item() if isinstance(value, np.generic) else value
+
+    def _misfit(self, key: str, expected: str, value: object) -> PunaError:
+        shown = value.tolist() if isinstance(value, np.ndarray) else value
+        return self.error(f"{key} should be {expected}, not {reprlib.repr(shown)}")
