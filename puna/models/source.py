@@ -18,12 +18,11 @@ Value = bool | int | float | str | list[str] | np.generic | NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
-class ModelSource:
-    """Each getter checks its value. A key that is absent is an error, unless there is a default."""
+class Fields:
+    """A file's named values. Each getter checks its value; an absent one is an error if it has no default."""
 
     path: Path
     metadata: Mapping[str, Value] = field(repr=False)
-    tensors: Mapping[str, Tensor] = field(repr=False)
 
     def error(self, problem: str) -> PunaError:
         return PunaError(f"{self.path}: {problem}")
@@ -64,6 +63,20 @@ class ModelSource:
             raise self.error(f"{key} should be a list of {count} numbers")
         return value
 
+    def _get(self, key: str, default: Value | None) -> Any:
+        if (value := self.metadata.get(key)) is None and (value := default) is None:
+            raise self.error(f"{key} is missing")
+        return value.item() if isinstance(value, np.generic) else value
+
+    def _misfit(self, key: str, expected: str, value: object) -> PunaError:
+        shown = value.tolist() if isinstance(value, np.ndarray) else value
+        return self.error(f"{key} should be {expected}, not {reprlib.repr(shown)}")
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSource(Fields):
+    tensors: Mapping[str, Tensor] = field(repr=False)
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         """The tensor of this name, which must have this shape."""
         if name not in self.tensors:
@@ -71,13 +84,3 @@ class ModelSource:
         if (tensor := self.tensors[name]).shape != shape:
             raise self.error(f"tensor {name} has shape {tensor.shape}, but the metadata calls for {shape}")
         return tensor
-
-    def _get(self, key: str, default: object) -> Any:
-        value = self.metadata.get(key, default)
-        if value is None:
-            raise self.error(f"{key} is missing from the metadata")
-        return value.item() if isinstance(value, np.generic) else value
-
-    def _misfit(self, key: str, expected: str, value: object) -> PunaError:
-        shown = value.tolist() if isinstance(value, np.ndarray) else value
-        return self.error(f"{key} should be {expected}, not {reprlib.repr(shown)}")

@@ -1,0 +1,75 @@
+"""The options that several commands share, and the reading of a prompt."""
+
+import io
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from puna.errors import PunaError
+
+ModelPath = Annotated[
+    Path | None, typer.Option("-m", "--model", metavar="PATH", help="A GGUF file or a Hugging Face folder.")
+]
+Repo = Annotated[
+    str | None,
+    typer.Option("-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="A Hugging Face repository."),
+]
+Offline = Annotated[bool, typer.Option("--offline", help="Use only models that are in the cache.")]
+Prompt = Annotated[
+    str | None,
+    typer.Option("-p", "--prompt", metavar="TEXT", help=r"The prompt. \n and the like are escapes."),
+]
+PromptFile = Annotated[
+    Path | None,
+    typer.Option(
+        "-f", "--file", metavar="FILE", help="The prompt, from a text file without its last newline."
+    ),
+]
+BinaryFile = Annotated[
+    Path | None,
+    typer.Option("-bf", "--binary-file", metavar="FILE", help="The prompt, from a file byte for byte."),
+]
+Escape = Annotated[bool, typer.Option("--escape/--no-escape", "-e", help="Process the escapes in -p.")]
+
+STDIN = Path("-")
+
+_ESCAPE = re.compile(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""")
+
+
+def read_prompt(
+    prompt: str | None, file: Path | None, binary_file: Path | None = None, *, escape: bool = True
+) -> str | None:
+    """The text of -p, -f or -bf, or None if none is given. A file named - is standard input.
+
+    A text file loses its BOM and its last newline, and its CRLFs become LFs. Escapes apply only to -p.
+    """
+    if sum(given is not None for given in (prompt, file, binary_file)) > 1:
+        raise PunaError("give the prompt once: with -p, -f or -bf")
+    path = file or binary_file
+    where = "the prompt" if path is None else "standard input" if path == STDIN else str(path)
+    try:
+        if path is not None:
+            content = sys.stdin.buffer.read() if path == STDIN else path.read_bytes()
+            if binary_file:
+                return content.decode()
+            return io.StringIO(content.decode("utf-8-sig"), newline=None).read().removesuffix("\n")
+        if prompt is not None:
+            content = os.fsencode(prompt)
+            return (_ESCAPE.sub(_unescape, content) if escape else content).decode()
+    except OSError as error:
+        raise PunaError(f"{where}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        byte = error.object[error.start]
+        raise PunaError(
+            f"{where}: line {line} is not UTF-8 text (byte 0x{byte:02X}); convert it to UTF-8"
+        ) from error
+    return None
+
+
+def _unescape(match: re.Match[bytes]) -> bytes:
+    return match[0].decode("unicode_escape").encode("latin-1")

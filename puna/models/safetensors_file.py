@@ -1,0 +1,78 @@
+"""Reads the files of a Hugging Face folder: JSON settings, and safetensors weights."""
+
+import json
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from puna.errors import PunaError
+from puna.kernels.formats import FORMATS, Tensor
+from puna.models.gguf_file import MAX_HEADER_BYTES
+from puna.models.mapped import incomplete, map_file
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def read_json(path: Path, required: bool = True) -> dict[str, Any]:
+    """The object in a file. A file that is not `required` may be absent, which reads as empty."""
+    return _parse(path, map_file(path)[:]) if required or path.exists() else {}
+
+
+def weight_names(folder: Path) -> list[str]:
+    """The files that hold the folder's tensors."""
+    if (folder / WEIGHTS).exists():
+        return [WEIGHTS]
+    if not (folder / INDEX).exists():
+        pickled = any(folder.glob("*.bin")) or any(folder.glob("*.pt*"))
+        remedy = "; pickled PyTorch weights can run code, and are not read" if pickled else ""
+        raise PunaError(f"{folder}: holds neither {WEIGHTS} nor {INDEX}{remedy}")
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict) or not all(
+        isinstance(n, str) and n == Path(n).name for n in files.values()
+    ):
+        raise PunaError(f"{folder / INDEX}: weight_map should give each tensor a file in the same folder")
+    return sorted(set(files.values()))
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    """The file is the length of a JSON header, the header, and then the tensors' bytes."""
+    content = map_file(path)
+    start = 8 + int.from_bytes(content[:8], "little")
+    if start > MAX_HEADER_BYTES:
+        raise PunaError(f"{path}: not a safetensors file")
+    if start > len(content):
+        raise incomplete(path, "the header")
+    header = _parse(path, content[8:start])
+    header.pop("__metadata__", None)
+    data = np.frombuffer(content, np.uint8)[start:]
+    tensors = {}
+    for name, entry in header.items():
+        match entry:
+            case {
+                "dtype": "F32" | "F16" | "BF16",
+                "shape": [_, *_] as shape,
+                "data_offsets": [begin, end],
+            } if all(
+                type(number) is int and number >= 0 for number in (*shape, begin, end)
+            ) and end - begin == FORMATS[entry["dtype"]].byte_count(prod(shape)):
+                if end > len(data):
+                    raise incomplete(path, f"tensor {name!r}")
+                tensors[name] = Tensor(FORMATS[entry["dtype"]], tuple(shape), data[begin:end])
+            case {"dtype": str(dtype)} if dtype not in ("F32", "F16", "BF16"):
+                raise PunaError(f"{path}: tensor {name!r} has type {dtype!r}, not F32, F16 or BF16")
+            case _:
+                raise PunaError(f"{path}: the header is damaged: tensor {name!r} has a bad shape or offsets")
+    return tensors
+
+
+def _parse(path: Path, content: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise PunaError(f"{path}: not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise PunaError(f"{path}: should hold a JSON object")
+    return value

@@ -1,0 +1,154 @@
+"""Text to token ids and back, from a GGUF vocabulary, with the ids that llama.cpp gives."""
+
+import string
+from collections.abc import Iterable
+from enum import IntEnum
+from functools import cache
+
+import numpy as np
+
+from puna.errors import PunaError
+from puna.models.merging import SCHEMES
+from puna.models.source import ModelSource
+
+
+class Kind(IntEnum):
+    """The values of tokenizer.ggml.token_type."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+# Files often name only one of their end tokens, or mark them as ordinary, so these are known by spelling.
+END_SPELLINGS = frozenset(
+    {
+        *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<|end|>", "</s>"),
+        *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "<EOT>"),
+        *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+        "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    }
+)
+_END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_INFILL = {
+    form.format(part) for form in ("<|fim_{}|>", "<fim_{}>") for part in ("prefix", "middle", "suffix")
+}
+# gpt-oss frames the parts of its answer with these, so they are printed.
+_HARMONY = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"}
+
+
+class Tokenizer:
+    size: int
+    bos: int | None
+    eos: int | None
+    add_bos: bool
+    """The model expects BOS at the start of every sequence."""
+    end_tokens: frozenset[int]
+    """Any of them ends an answer."""
+    controls: list[str]
+    """The spellings that give a conversation its structure, longest first."""
+
+    def __init__(self, source: ModelSource) -> None:
+        model = source.text("tokenizer.ggml.model")
+        if model not in SCHEMES:
+            raise source.error(f"the tokenizer {model!r} is not supported")
+        self._source = source
+        self._scheme = SCHEMES[model](source)
+        self._spellings = source.texts("tokenizer.ggml.tokens")
+        self.size = len(self._spellings)
+        if self.size < 3:
+            raise source.error(f"tokenizer.ggml.tokens has only {self.size} tokens")
+        self.bos = self._named("bos", 1 if model == "llama" else None)
+        self.eos = self._named("eos", 2 if model == "llama" else None)
+        wants_bos = model == "gemma4" or source.flag("tokenizer.ggml.add_bos_token", self._scheme.add_bos)
+        self.add_bos = wants_bos and self.bos is not None
+        self._kinds = np.full(self.size, Kind.NORMAL)
+        if "tokenizer.ggml.token_type" in source.metadata:
+            self._kinds[:] = source.numbers("tokenizer.ggml.token_type", self.size)
+        self._classify()
+        # Phi-3's special tokens swallow the white space after them, which GGUF has no field for.
+        self._strips = any(name in source.text("general.name", "").lower() for name in ("phi-3", "phi3"))
+
+    def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = False) -> list[int]:
+        """`add_bos` adds BOS only for a model that expects it. `parse_special` recognizes control tokens."""
+        tokens = self.encode_parts(self.split_special(check_text(text), parse_special))
+        return [self.bos, *tokens] if add_bos and self.add_bos and self.bos is not None else tokens
+
+    def split_special(self, text: str, parse_special: bool) -> list[str | int]:
+        """Special tokens, and the text between them. Where two overlap, the longer wins."""
+        parts: list[str | int] = [text]
+        for token in self._specials if parse_special else self._user_defined:
+            if (spelling := self._spellings[token]) not in text:
+                continue
+            strip = self._strips and spelling not in ("<unk>", "<s>", "<|endoftext|>")
+            unsplit, parts = parts, []
+            for part in unsplit:
+                first, *rest = part.split(spelling) if isinstance(part, str) else [part]
+                parts.append(first)
+                for after in map(str, rest):
+                    parts += token, after.lstrip(string.whitespace) if strip else after
+        return parts
+
+    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        """Tokens stay as they are, and text is encoded with no regard to special tokens."""
+        encode_word = cache(self._scheme.encode)
+        tokens = []
+        for part in parts:
+            if isinstance(part, int):
+                tokens.append(part)
+            elif part:
+                for word in self._scheme.words(part):
+                    tokens += encode_word(word)
+        return tokens
+
+    def piece(self, token: int, special: bool = False) -> bytes:
+        """What a token prints, which may be part of a character. Control tokens print only if `special`."""
+        if not 0 <= token < self.size:
+            raise PunaError(f"token {token} is outside the vocabulary of {self.size}")
+        spelling, kind = self._spellings[token], int(self._kinds[token])
+        if kind == Kind.NORMAL:
+            return self._scheme.decode(spelling)
+        if kind == Kind.BYTE:
+            try:
+                return bytes.fromhex(spelling[3:5])
+            except ValueError:
+                raise self._source.error(f"token {token} is marked as a byte, but is {spelling!r}") from None
+        if kind == Kind.USER_DEFINED or (special and kind in (Kind.CONTROL, Kind.UNKNOWN)):
+            return spelling.encode("utf-8", "surrogateescape")
+        return b""
+
+    def _named(self, role: str, default: int | None = None) -> int | None:
+        key = f"tokenizer.ggml.{role}_token_id"
+        return self._source.integer(key, high=self.size - 1) if key in self._source.metadata else default
+
+    def _classify(self) -> None:
+        """Find the end tokens and the special tokens, mending the kinds that files get wrong."""
+        watched = END_SPELLINGS | _INFILL | _HARMONY
+        known = {spelling: token for token, spelling in enumerate(self._spellings) if spelling in watched}
+        if "<|tool_response>" in known:  # Gemma 4, for which this is HTML
+            known.pop("</s>", None)
+        printed = _HARMONY | {"<|end|>"} if {"<|return|>", "<|call|>"} <= known.keys() else _HARMONY
+        for spelling, token in known.items():
+            self._kinds[token] = Kind.USER_DEFINED if spelling in printed else Kind.CONTROL
+        ends = {self.eos, *map(self._named, _END_KEYS), *map(known.get, END_SPELLINGS)}
+        self.end_tokens = frozenset(t for t in ends if t is not None and self._spellings[t] not in printed)
+
+        special = np.flatnonzero((self._kinds >= Kind.UNKNOWN) & (self._kinds <= Kind.USER_DEFINED)).tolist()
+        lengths = {t: len(self.piece(t, special=True)) for t in special if self._spellings[t]}
+        self._specials: list[int] = sorted(lengths, key=lambda token: -lengths[token])
+        self._user_defined = [token for token in self._specials if self.piece(token)]
+        self.controls = [
+            self._spellings[t] for t in self._specials if not self.piece(t) or self._spellings[t] in printed
+        ]
+
+
+def check_text(text: str) -> str:
+    """Refuse the lone surrogates that stand for bad bytes in arguments, or that JSON can carry."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PunaError(f"the text is not valid UTF-8, at character {error.start + 1}") from None
+    return text
