@@ -1,7 +1,6 @@
 """Reads GGUF files: a header of metadata and tensor descriptions, then the tensors' bytes."""
 
 import re
-import struct
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +32,6 @@ DEFAULT_ALIGNMENT = 32
 
 _FORMATS_BY_TYPE = {format.ggml_type: format for format in FORMATS.values()}
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_LENGTH = struct.Struct("<Q")
 
 
 def read_gguf(path: Path) -> ModelSource:
@@ -131,7 +129,7 @@ class _Header:
         return count
 
     def name(self) -> str:
-        name = self._strings(1)[0]
+        name = self._string()
         if not (0 < len(name) <= 1024 and name.isprintable()):
             raise self.damaged(f"the name that ends at byte {self.position} is not text")
         return name
@@ -141,7 +139,7 @@ class _Header:
         if code == ARRAY:
             code, count = self._integer(4), self._integer(8)
             return self._strings(count) if code == STRING else self._numbers(key, code, count)
-        value: Value = self._strings(1)[0] if code == STRING else self._numbers(key, code, 1)[0]
+        value: Value = self._string() if code == STRING else self._numbers(key, code, 1)[0]
         return value
 
     def entry(self) -> _Entry:
@@ -185,16 +183,33 @@ class _Header:
         self._strings_left -= count
         if self._strings_left < 0:
             raise self.damaged(f"it claims more than the limit of {MAX_STRINGS} strings")
-        # Start-up waits for this loop over the vocabulary, so it calls no methods of ours.
-        content, position, end, length_at = self.content, self.position, self._end, _LENGTH.unpack_from
-        strings = []
-        for _ in range(count):
-            start = position + 8
-            if start > end or (position := start + length_at(content, position)[0]) > end:
-                raise self._overrun()
-            strings.append(content[start:position].decode("utf-8", "surrogateescape"))
-        self.position = position
+        strings: list[str] = []
+        while len(strings) < count:
+            strings += self._short_strings(count - len(strings))
+            strings += [self._string() for _ in range(min(count - len(strings), 100))]
         return strings
+
+    def _string(self) -> str:
+        return self._take(self._integer(8)).decode("utf-8", "surrogateescape")
+
+    def _short_strings(self, most: int) -> list[str]:
+        """The next strings of 1 to 255 bytes without a zero, in bulk, since start-up waits for vocabularies.
+
+        The length of each is a byte and seven zeros. With that byte cleared, zeros are all that parts them.
+        """
+        window = np.frombuffer(
+            self.content[self.position : min(self.position + (1 << 17), self._end)], np.uint8
+        )
+        edges = np.flatnonzero(np.diff(window == 0, prepend=True))
+        starts, ends = edges[2:-2:2], edges[3:-1:2] - 1  # of each text, which the next length follows
+        lengths = np.append(0, ends)[: len(ends)]  # where each one's length should be
+        regular = (starts == lengths + 8) & (ends - starts == window[lengths]) & (ends > starts)
+        if not (count := min(most, int(np.append(regular, False).argmin()))) or edges[1] != 1:
+            return []
+        text = window[: ends[count - 1]].copy()
+        text[lengths[:count]] = 0
+        self.position += len(text)
+        return text[8:].tobytes().decode("utf-8", "surrogateescape").split("\0" * 8)
 
 
 def _type_name(ggml_type: int) -> str:

@@ -47,7 +47,7 @@ _FAMILIES = {
     "tekken": Pretokenizer(_cased(r"\p{N}"), True, add_bos=True),
     "gpt-4o llama4": Pretokenizer(_cased(r"\p{N}{1,3}", ending=f"(?:{_CONTRACTION})?")),
     "deepseek-coder": Pretokenizer(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\u0800-\u9fa5\uac00-\ud7ff&&\S]+", r"\p{N}")
     ),
     "default": Pretokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 }
