@@ -1,0 +1,89 @@
+"""The backend protocol on an NVIDIA GPU."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from puna.kernels.backend import Draw, Floats, Rows
+from puna.kernels.cuda.device import Device, round_up
+from puna.kernels.cuda.gpu import Array, Gpu
+from puna.kernels.cuda.matmul_plan import padded_tokens
+from puna.kernels.cuda.matrix import DeviceMatrix, dequantize, load_matrix
+from puna.kernels.cuda.recorder import CudaRecorder
+from puna.kernels.cuda.sampler import DeviceSampled, sample
+from puna.kernels.cuda.uploader import Uploader
+from puna.kernels.formats import Tensor
+from puna.kernels.step import StepShape
+
+
+class CudaBackend:
+    name = "CUDA"
+
+    def __init__(
+        self,
+        index: int = 0,
+        poison: bool = False,
+        progress: Callable[[str], None] | None = None,
+        device: Device | None = None,
+    ) -> None:
+        """`poison` starts every allocation as NaN. `device` stands in for the card's own description."""
+        self.gpu = Gpu(index, device, poison, progress)
+        self.stream = self.gpu.stream
+        self.description = self.gpu.device.name
+
+    @cached_property
+    def _uploader(self) -> Uploader:
+        return Uploader(self.gpu)
+
+    def free_bytes(self) -> int:
+        return self.gpu.free_bytes()
+
+    def load_matrix(self, parts: Sequence[Tensor], gated: bool = False) -> DeviceMatrix:
+        return load_matrix(self._uploader, parts, gated)
+
+    def dequantize(self, matrix: DeviceMatrix) -> Floats:
+        out = self.rows(matrix.rows, matrix.columns)
+        self.gpu.run([dequantize(self.gpu.device, out, matrix, None)])
+        return self.read(out)
+
+    def rows(self, count: int, width: int) -> Rows:
+        stride = round_up(width, 16)  # matmuls write whole tiles
+        return Rows(self.gpu.empty((count, stride), np.float32), count, width, stride)
+
+    def write(self, rows: Rows, values: Floats) -> None:
+        padding = ((0, 0), (0, rows.stride - rows.width))
+        padded = np.pad(np.atleast_2d(values).astype(np.float32), padding, constant_values=np.nan)
+        self.gpu.upload(rows.memory, np.ascontiguousarray(padded))
+
+    def read(self, rows: Rows) -> Floats:
+        values: Floats = rows.memory[: rows.count].get(self.stream)[:, : rows.width]
+        return values
+
+    def grow(self, cache: Array | None, byte_count: int) -> Array:
+        larger = self.gpu.empty((byte_count,))
+        if cache is not None:
+            self.gpu.copy(larger, cache, cache.nbytes)
+        return larger
+
+    def bucket(self, shape: StepShape) -> StepShape:
+        tokens, logits = (padded_tokens(self.gpu.device, count) for count in (shape.tokens, shape.logits))
+        sequences = tokens if shape.generating else min(tokens, _power_of_two(shape.sequences))
+        return StepShape(tokens, sequences, logits, max(4096, _power_of_two(shape.pages)), shape.generating)
+
+    def recorder(self, room: StepShape) -> CudaRecorder:
+        return CudaRecorder(self.gpu, room)
+
+    def sample(self, logits: Rows, draws: Sequence[Draw]) -> DeviceSampled:
+        return sample(self.gpu, logits, draws)
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()
+
+    def close(self) -> None:
+        self.gpu.close()
+        vars(self).pop("_uploader", None)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -1,0 +1,137 @@
+// The matmul for up to 8 tokens, with the norm before it and the activation or residual after it.
+//
+// Bound by reading the weights. A block owns whole tiles, which are one run of units in memory, and each
+// warp streams an equal piece of that run. The streams start before the previous kernel has ended. Warps
+// that meet in a tile add their sums in shared memory, in a fixed order.
+//
+// Shared memory: [RING_BYTES for each warp][slices, if SELF_STAGED][sums of tile + warp][token][row]
+// Defines: WARPS, RESIDENT (blocks an SM), RING_BYTES, SELF_STAGED (else `stage` has run), and those of the headers.
+#include "bulk.cuh"
+#include "slices.cuh"
+
+// One warp's units, in order: through a ring in shared memory, or without one straight from L2.
+template <class Unit>
+struct UnitStream {
+  static constexpr int MOST_SLOTS = 16, AHEAD = RING_BYTES ? lesser(RING_BYTES / Unit::BYTES, MOST_SLOTS) : 2;
+
+  const u8* units;
+  int count;
+  u8* ring;
+  Barrier* landed;
+  RingPosition position;
+
+  void start() {
+    if constexpr (RING_BYTES) {
+      if (lane_id() < AHEAD) {
+        landed[lane_id()].init(1);
+        publish_shared();
+        fetch(lane_id(), lane_id());
+      }
+      __syncwarp();
+    } else {
+      for (int i = 0; i < min(AHEAD, count); i++) prefetch_unit<Unit>(units + i * Unit::BYTES);
+    }
+  }
+
+  void fetch(int index, int slot) {
+    if (index >= count) return;
+    landed[slot].arrive_expecting(Unit::BYTES);
+    copy_bulk(ring + slot * Unit::BYTES, units + index * Unit::BYTES, Unit::BYTES, landed + slot, true);
+  }
+
+  template <class Use>
+  void take(int index, Use use) {
+    if constexpr (RING_BYTES) {
+      landed[position.slot].await(position.parity);
+      use(Unit{ring + position.slot * Unit::BYTES, lane_id()});
+      __syncwarp();
+      if (lane_id() == 0) fetch(index + AHEAD, position.slot);
+      position.advance(AHEAD);
+    } else {
+      if (index + AHEAD < count) prefetch_unit<Unit>(units + (index + AHEAD) * Unit::BYTES);
+      use(Unit{units + index * Unit::BYTES, lane_id()});
+    }
+  }
+};
+
+// Adds up the columns that belong to one token, and leaves them as [token][row].
+inline void put_sums(float* to, float (&sums)[4]) {
+  constexpr int COLUMNS = lesser(TOKENS, 2), LANES = TOKENS / COLUMNS;
+  if (TOKENS == 1) sums[0] += sums[1], sums[2] += sums[3];
+  const int t = lane_id() % 4;
+#pragma unroll
+  for (int column = 0; column < COLUMNS; column++) {
+    const float2 pair = {lane_sum<LANES, 4>(sums[column]), lane_sum<LANES, 4>(sums[2 + column])};
+    if (t < LANES) ((float2*)to)[(2 * t + column) * 8 + lane_id() / 4] = pair;
+  }
+}
+
+struct Shared {
+  Barrier landed[WARPS][16];
+  float squares[WARPS];
+};
+
+template <class Unit>
+inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8* memory) {
+  const int warp = warp_id(), block = blockIdx.x - part.first_block;
+  const int first_tile = part.tiles * block / part.blocks;
+  const int tiles = part.tiles * (block + 1) / part.blocks - first_tile;
+  const int row_units = ceil_div(m.columns, Unit::COLUMNS);
+  const auto first_unit = [&](int of_warp) { return tiles * row_units * of_warp / WARPS; };
+  const int begin = first_unit(warp), end = first_unit(warp + 1);
+
+  UnitStream<Unit> stream{part.units + (size_t(first_tile) * row_units + begin) * Unit::BYTES, end - begin,
+                          memory + warp * RING_BYTES, shared.landed[warp]};
+  stream.start();
+  memory += WARPS * RING_BYTES;
+  const Slices slices = SELF_STAGED ? Slices{memory} : staged_tile(m, 0);
+  float* tile_sums = (float*)(memory + (SELF_STAGED ? padded_columns(m) / 32 * Slices::BYTES : 0));
+
+  // Result i is a pair of rows, i % 8, for token i / 8 % TOKENS, in tile i / (8 * TOKENS).
+  const int results = tiles * TOKENS * 8, token = threadIdx.x / 8 % TOKENS;
+  const auto output = [&](int i) { return Output(m, part, token, (first_tile + i / (8 * TOKENS)) * 16 + i % 8 * 2); };
+
+  await_predecessor();
+  float2 previous = threadIdx.x < results ? output(threadIdx.x).previous() : float2{};
+  float factor = SELF_STAGED ? 0 : __ldcg(m.token_factors + token);
+  if constexpr (SELF_STAGED) {
+    constexpr int IN_FLIGHT = (NORMALIZE ? 32 : 64) / WARPS;
+    const float squares = lane_sum(write_slices<WARPS / TOKENS, IN_FLIGHT>(m, slices, warp % TOKENS, warp / TOKENS));
+    if (lane_id() == 0) shared.squares[warp] = squares;
+    __syncthreads();
+  }
+
+  for (int index = begin, tile = begin / row_units; index < end; tile++) {
+    float sums[4] = {};
+    for (const int stop = min(end, (tile + 1) * row_units); index < stop; index++) {
+      const Slices unit_slices = slices.from((index - tile * row_units) * (Unit::COLUMNS / 32));
+      stream.take(index - begin, [&](Unit unit) { multiply(sums, unit, unit_slices); });
+    }
+    put_sums(tile_sums + (tile + warp) * TOKENS * 16, sums);
+  }
+  if constexpr (SELF_STAGED) {
+    for (int w = token; w < WARPS; w += TOKENS) factor += shared.squares[w];
+    factor = norm_factor(m, factor);
+  }
+  __syncthreads();
+
+  for (int i = threadIdx.x; i < results; i += WARPS * 32) {
+    const int tile = i / (8 * TOKENS);
+    if (i != threadIdx.x) previous = output(i).previous();
+    float2 total = {};
+#pragma unroll
+    for (int w = 0; w < WARPS; w++) {
+      if (max(first_unit(w), tile * row_units) >= min(first_unit(w + 1), (tile + 1) * row_units)) continue;
+      const float2 sums = ((const float2*)tile_sums)[w * TOKENS * 8 + i];
+      total.x += sums.x, total.y += sums.y;
+    }
+    output(i).finish(previous, total.x * factor, total.y * factor);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) matmul(const __grid_constant__ Matmul m) {
+  extern __shared__ __align__(128) u8 memory[];
+  __shared__ Shared shared;
+  release_successor();
+  with_own_part<UNITS>(m.parts, [&](auto unit, const Part& part) { multiply_part<decltype(unit)>(m, part, shared, memory); });
+}

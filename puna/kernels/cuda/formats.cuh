@@ -1,0 +1,107 @@
+// What the bytes of each weight format mean.
+//
+// A quantized block is a run of code bytes, starting at CODES_AT, and a header, which is all the rest.
+// `code` reads the i-th code of a block in the file, for repacking. `scale` reads a group's scale and
+// minimum from the headers of 256 weights, laid end to end.
+#pragma once
+#include "ptx.cuh"
+
+struct Scale {
+  float scale, minimum;
+};
+
+inline float half_at(const u8* bytes) { return half_to_float(*(const u16*)bytes); }
+// Through the mantissa, because the conversion instruction runs at a quarter of the rate.
+inline float small_float(int value) { return __int_as_float(0x4b400000 + value) - 12582912.f; }
+inline u32 bit_field(u32 word, int index, int width) { return word >> index * width & (1 << width) - 1; }
+// Byte i % RUN holds codes i, i + RUN, ... from its lowest bits up; further codes go to the next RUN bytes.
+template <int WIDTH, int RUN>
+inline u32 strided_code(const u8* bytes, int i) {
+  constexpr int PER_BYTE = 8 / WIDTH;
+  return bit_field(bytes[i / (RUN * PER_BYTE) * RUN + i % RUN], i / RUN % PER_BYTE, WIDTH);
+}
+
+struct F32 {
+  static float value(u32 bits) { return __uint_as_float(bits); }
+};
+struct F16 {
+  static float value(u32 bits) { return half_to_float(bits); }
+};
+struct BF16 {
+  static float value(u32 bits) { return __uint_as_float(bits << 16); }
+};
+
+struct Q4_0 {
+  static constexpr int CODES_AT = 2;
+  static u32 code(const u8* codes, int i) { return strided_code<4, 16>(codes, i); }
+  static Scale scale(const u8* header, int group) { return {half_at(header + 2 * group), 0}; }
+};
+
+struct Q4_1 : Q4_0 {
+  static constexpr int CODES_AT = 4;
+  static Scale scale(const u8* header, int group) {
+    const u32 pair = ((const u32*)header)[group];
+    return {half_to_float(pair), -half_to_float(pair >> 16)};
+  }
+};
+
+struct Q5_0 : Q4_0 {
+  static u32 code(const u8* codes, int i) { return Q4_0::code(codes + 4, i) | strided_code<1, 1>(codes, i) << 4; }
+};
+
+struct Q5_1 : Q4_1 {
+  static u32 code(const u8* codes, int i) { return Q5_0::code(codes, i); }
+};
+
+struct Q8_0 : Q4_0 {
+  static u32 code(const u8* codes, int i) { return codes[i] ^ 128; }
+};
+
+struct Q2_K {
+  static constexpr int CODES_AT = 16;
+  static u32 code(const u8* codes, int i) { return strided_code<2, 32>(codes, i); }
+  static Scale scale(const u8* header, int group) {
+    return {half_at(header + 16) * small_float(header[group] & 15),
+            half_at(header + 18) * small_float(header[group] >> 4)};
+  }
+};
+
+struct Q3_K {
+  static constexpr int CODES_AT = 0;
+  static u32 code(const u8* codes, int i) {
+    return strided_code<2, 32>(codes + 32, i) | strided_code<1, 32>(codes, i) << 2;
+  }
+  static Scale scale(const u8* header, int group) {
+    const int factor = strided_code<4, 8>(header, group) | strided_code<2, 4>(header + 8, group) << 4;
+    return {half_at(header + 12) * small_float(factor - 32), 0};
+  }
+};
+
+struct Q4_K {
+  static constexpr int CODES_AT = 16;
+  static u32 code(const u8* codes, int i) { return strided_code<4, 32>(codes, i); }
+  // Six bits each. Groups 4 to 7 have their low four in h.w, and their high two above those of groups 0 to 3.
+  static Scale scale(const u8* header, int group) {
+    const uint4 h = *(const uint4*)header;
+    const u32 scales = group & 4 ? h.w & 0x0f0f0f0f | h.y >> 2 & 0x30303030 : h.y & 0x3f3f3f3f;
+    const u32 minima = group & 4 ? h.w >> 4 & 0x0f0f0f0f | h.z >> 2 & 0x30303030 : h.z & 0x3f3f3f3f;
+    const auto times = [&](float factor, u32 bytes) {  // the byte, in the mantissa of 2^23
+      return fmaf(__uint_as_float(__byte_perm(0x4b000000, bytes, 0x3004 | group & 3)), factor, -8388608.f * factor);
+    };
+    return {times(half_to_float(h.x), scales), times(half_to_float(h.x >> 16), minima)};
+  }
+};
+
+struct Q5_K : Q4_K {
+  static u32 code(const u8* codes, int i) { return Q4_K::code(codes + 32, i) | strided_code<1, 32>(codes, i) << 4; }
+};
+
+struct Q6_K {
+  static constexpr int CODES_AT = 0;
+  static u32 code(const u8* codes, int i) {
+    return strided_code<4, 64>(codes, i) | strided_code<2, 32>(codes + 128, i) << 4;
+  }
+  static Scale scale(const u8* header, int group) {
+    return {half_at(header + 16) * small_float((signed char)header[group]), 0};
+  }
+};

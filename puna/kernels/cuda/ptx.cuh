@@ -1,0 +1,195 @@
+// Named wrappers for the PTX that every generation has, with stand-ins where Turing lacks an instruction.
+//
+// ARCH is the generation whose instructions may be used, such as 89. It can be older than the one being
+// compiled for. A pair of f16 travels as a u32, so that no toolkit header is needed.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+constexpr u32 ALL_LANES = ~0u;
+
+inline int lane_id() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that a warp's lanes agree.
+inline int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int lesser(int a, int b) { return a < b ? a : b; }
+inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Combines the lanes whose ids differ only in the bits from FROM up to, but not including, TO.
+template <int FROM = 1, int TO = 32, class T, class Combine>
+inline T across_lanes(T value, Combine combine) {
+#pragma unroll
+  for (int bit = FROM; bit < TO; bit *= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, bit));
+  return value;
+}
+template <int FROM = 1, int TO = 32, class T>
+inline T lane_sum(T value) {
+  return across_lanes<FROM, TO>(value, [](T a, T b) { return a + b; });
+}
+template <int FROM = 1, int TO = 32, class T>
+inline T lane_max(T value) {
+  return across_lanes<FROM, TO>(value, [](T a, T b) { return max(a, b); });
+}
+
+// Arithmetic
+
+inline float half_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+inline u32 pack_halves(float low, float high) {
+  u32 pair;
+#if ARCH >= 80
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+      : "=r"(pair)
+      : "f"(low), "f"(high));
+#endif
+  return pair;
+}
+inline uint2 pack_halves(float4 v) { return {pack_halves(v.x, v.y), pack_halves(v.z, v.w)}; }
+
+inline u32 fma_halves(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// pair * (the low half of `line`) + (its high half)
+inline u32 apply_line(u32 pair, u32 line) {
+  asm("{.reg .f16 l, h; .reg .b32 ll, hh; mov.b32 {l, h}, %1; mov.b32 ll, {l, l}; mov.b32 hh, {h, h};"
+      "fma.rn.f16x2 %0, %0, ll, hh;}"
+      : "+r"(pair)
+      : "r"(line));
+  return pair;
+}
+
+// Unlike fmaxf, this keeps a NaN.
+inline float max_or_nan(float a, float b) {
+#if ARCH >= 80
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || a > b ? a : b;
+#endif
+}
+
+inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline int sum_signed_bytes(u32 bytes) {
+  asm("dp4a.s32.s32 %0, %0, 0x01010101, 0;" : "+r"(bytes));
+  return bytes;
+}
+
+inline float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+// Tensor cores: c[16 x 8] += a[16 x k] b[k x 8]. Lane 4g + t holds rows g and g + 8 of a, column g of b,
+// and in c the columns 2t and 2t + 1 of row g, then those of row g + 8.
+
+inline void mma_f16(float* c, uint4 a, u32 b0, u32 b1) {
+#if ARCH >= 80
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#else
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#endif
+}
+
+// Unsigned bytes times signed bytes, k = 16.
+inline void mma_bytes(int* c, uint2 a, u32 b) {
+#if ARCH >= 80
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+#else
+  asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0,%1}, {%4}, {%6}, {%0,%1};"
+      "mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%2,%3}, {%5}, {%6}, {%2,%3};"
+#endif
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(b));
+}
+
+// The same with k = 32.
+inline void mma_bytes(int* c, uint2 a0, uint2 a1, u32 b0, u32 b1) {
+#if ARCH >= 80
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a0.x), "r"(a0.y), "r"(a1.x), "r"(a1.y), "r"(b0), "r"(b1));
+#else
+  mma_bytes(c, a0, b0);
+  mma_bytes(c, a1, b1);
+#endif
+}
+
+// Four 8 x 8 matrices of f16 from shared memory; lanes 8i to 8i + 7 point at the rows of the i-th.
+inline uint4 load_matrices(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+inline uint4 load_matrices_transposed(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+// Memory
+
+inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Starts copying 16 bytes to shared memory, or zeros if not `valid`. Turing copies at once.
+inline void copy_async(void* to, const void* from, bool valid = true) {
+#if ARCH >= 80
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+#else
+  *(uint4*)to = valid ? __ldcg((const uint4*)from) : uint4{};
+#endif
+}
+inline void commit_copies() {
+  if constexpr (ARCH >= 80) asm volatile("cp.async.commit_group;" ::: "memory");
+}
+template <int STILL_PENDING>
+inline void await_copies() {
+  if constexpr (ARCH >= 80) asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+}
+
+// Counts this thread in, after all that it and those it has just synchronized with wrote. True for the last
+// of `expected` arrivals, which sees what the others wrote and leaves the counter at zero again.
+inline bool arrives_last(u32* counter, int expected) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(expected - 1)
+               : "memory");
+  return before == expected - 1;
+}
+
+// Dependent launch: a kernel starts while its predecessors still run. Until await_predecessor it writes
+// nothing to global memory, and reads only what no kernel of this step writes.
+
+inline void release_successor() {
+  if constexpr (ARCH >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
+inline void await_predecessor() {
+  if constexpr (ARCH >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}

@@ -1,0 +1,145 @@
+"""Turning the decoder's operations into launches, and those into a graph."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from ctypes import c_float, c_int, c_void_p
+from dataclasses import dataclass
+from itertools import groupby
+from math import tau
+
+import numpy as np
+
+from puna.kernels.backend import Attention, Norm, Rows, Sampled
+from puna.kernels.cuda.attention_plan import plan_attention
+from puna.kernels.cuda.device import Kernel, Plan, Program
+from puna.kernels.cuda.gpu import Array, Gpu, Launch, address
+from puna.kernels.cuda.matmul_plan import Product, plan_matmul
+from puna.kernels.cuda.matrix import DeviceMatrix, dequantize
+from puna.kernels.cuda.sampler import DeviceSampled
+from puna.kernels.step import Span, StepLayout, StepShape, pack
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Part(ctypes.Structure):
+    """`Part` in matmul.cuh."""
+
+    _fields_ = (*_fields(c_void_p, "units out"), *_fields(c_int, "tiles first_block blocks split_tiles split_blocks"))
+
+
+class _Matmul(ctypes.Structure):
+    """`Matmul` in matmul.cuh."""
+
+    _fields_ = (
+        ("parts", _Part * 3),
+        *_fields(c_void_p, "x norm staged token_factors parked arrivals"),
+        *_fields(c_int, "tokens columns x_stride out_stride"),
+        ("epsilon", c_float),
+    )
+
+
+class _Attention(ctypes.Structure):
+    """`Attention` in cache.cuh."""
+
+    _fields_ = (
+        *_fields(c_void_p, " ".join(StepLayout._fields[:-1])),
+        *_fields(c_void_p, "qkv out cache turns parked arrivals"),
+        *_fields(c_int, "tokens kv_heads qkv_stride out_stride"),
+        ("scale", c_float),
+    )
+
+
+@dataclass(frozen=True)
+class CudaRecord:
+    gpu: Gpu
+    room: StepShape
+    step: Array
+    launches: Sequence[Launch]
+    run: Callable[[], None]
+    kept: Sequence[object]
+    """What the launches point to."""
+
+    def replay(self, step: Sequence[Span], feed: Sampled | None = None) -> None:
+        self.gpu.upload(self.step, np.array(pack(step, self.room), np.int32))
+        if feed is not None:
+            assert isinstance(feed, DeviceSampled)
+            self.gpu.copy(self.step, feed.on_device, 4 * len(step))
+        self.run()
+
+
+class CudaRecorder:
+    def __init__(self, gpu: Gpu, room: StepShape) -> None:
+        self._gpu, self._device, self._room = gpu, gpu.device, room
+        self._layout = StepLayout.of(room)
+        self._step = gpu.empty((self._layout.size,), np.int32)
+        self._launches: list[Launch] = []
+        self._kept: list[object] = []
+        self._rotations: dict[tuple[float, ...], Array] = {}
+
+    def embed(self, out: Rows, table: DeviceMatrix) -> None:
+        self._launches.append(dequantize(self._device, out, table, self._step))
+
+    def project(self, out: Rows, x: Rows, norm: Norm, matrix: DeviceMatrix) -> None:
+        self._multiply(out, x, norm, matrix)
+
+    def accumulate(self, out: Rows, x: Rows, matrix: DeviceMatrix) -> None:
+        self._multiply(out, x, None, matrix)
+
+    def attend(self, out: Rows, qkv: Rows, attention: Attention, cache: Array) -> None:
+        plan = plan_attention(self._device, self._room, attention.heads, attention.kv_heads, attention.head_size)
+        arguments = _Attention(
+            *(address(self._step) + 4 * start for start in self._layout[:-1]),
+            *self._pointers(qkv.memory, out.memory, cache, self._turns(attention.frequencies)),
+            *self._meeting_place(plan),
+            *(out.count, attention.kv_heads, qkv.stride, out.stride, attention.scale),
+        )
+        self._launches += [Launch(kernel, (arguments,)) for kernel in plan.kernels]
+
+    def select(self, out: Rows, x: Rows) -> None:
+        assert out.stride == x.stride
+        kernel = Kernel(Program.of("select.cu", ARCH=self._device.arch), "select_rows", (out.count, 1, 1), 512)
+        self._launches.append(Launch(kernel, (out.memory, x.memory, x.stride, self._step[self._layout.logit_rows :])))
+
+    def finish(self) -> CudaRecord:
+        run = self._gpu.capture(self._launches)
+        return CudaRecord(self._gpu, self._room, self._step, self._launches, run, self._kept)
+
+    def _multiply(self, out: Rows, x: Rows, norm: Norm | None, matrix: DeviceMatrix) -> None:
+        """One launch serves neighbouring parts that take their activations alike and end alike."""
+        assert (out.width, x.width) == (matrix.rows, matrix.columns) and out.count <= x.count
+        for (_, ending), group in groupby(matrix.parts, lambda part: (part.format.quantized, part.ending)):
+            parts = list(group)
+            shapes = tuple((part.format, len(part.units)) for part in parts)
+            product = Product(shapes, x.width, out.count, norm is not None, ending if norm else "ADD")
+            plan, shares, staged_bytes = plan_matmul(self._device, product)
+            c_parts, first_block = [], 0
+            for part, share in zip(parts, shares, strict=True):
+                units, to = self._pointers(part.units, out.memory)
+                c_parts.append(_Part(units, to + 4 * part.first_row, len(part.units), first_block, *share))
+                first_block += share.blocks
+            staged = self._gpu.scratch("staged", staged_bytes), self._gpu.scratch("factors", 4 * out.count)
+            arguments = _Matmul(
+                tuple(c_parts),
+                *self._pointers(x.memory, norm.weight.memory if norm else None, *staged),
+                *self._meeting_place(plan),
+                *(out.count, x.width, x.stride, out.stride, norm.epsilon if norm else 0),
+            )
+            self._launches += [Launch(kernel, (arguments,)) for kernel in plan.kernels]
+
+    def _turns(self, frequencies: tuple[float, ...]) -> Array:
+        """Radians as 32-bit fractions of a circle."""
+        if frequencies not in self._rotations:
+            turns = np.rint(np.array(frequencies) / tau * 2**32).astype(np.int64).astype(np.uint32)
+            self._rotations[frequencies] = self._gpu.empty(turns.shape, np.uint32)
+            self._gpu.upload(self._rotations[frequencies], turns)
+        return self._rotations[frequencies]
+
+    def _meeting_place(self, plan: Plan) -> list[int]:
+        arrivals = self._gpu.scratch("arrivals", 4 * plan.arrivals, zeros=True)  # kernels leave them at zero
+        return self._pointers(self._gpu.scratch("parked", plan.parked_bytes), arrivals)
+
+    def _pointers(self, *arrays: Array | None) -> list[int]:
+        self._kept += arrays
+        return [address(array) for array in arrays]

@@ -1,0 +1,117 @@
+// How MMQ shares its tiles among a persistent grid, and how it finishes them.
+//
+// A tile is WARPS * 16 rows by TOKENS tokens, and takes one turn for each unit along k. The turns of the
+// first `split_tiles` tiles are cut into `split_blocks` equal runs, none of them empty. The other tiles go
+// to the blocks whole, in rounds, so that blocks which share weights or activations read them together.
+//
+//   tile    |    0    |    1    |    2    |    3    |    4    |
+//   block   |  0   |  1  |  2   |    0    |    1    |    2    |     split_tiles 2, split_blocks 3
+//
+// A warp with only a piece of a tile parks its sums. The last to arrive adds all the pieces in the order
+// of k, so the result does not depend on who that is, and nobody waits.
+#pragma once
+#include "matmul.cuh"
+
+constexpr int SUMS = TOKENS / 2;  // of one thread
+
+struct Piece {
+  int tile, begin, end;  // turns
+};
+
+struct Schedule {
+  const Matmul& m;
+  const Part& part;
+  int turns;
+
+  int block() const { return blockIdx.x - part.first_block; }
+  int token_tiles() const { return m.tokens / TOKENS; }
+  int token_tile(Piece piece) const { return piece.tile % token_tiles(); }
+  // The 16 rows that a warp takes; past the matrix's edge for some warps of the last tiles.
+  int row_tile(Piece piece, int warp) const { return piece.tile / token_tiles() * WARPS + warp; }
+  int run_start(int of_block) const { return part.split_tiles * turns * of_block / part.split_blocks; }
+  int block_with(int turn) const { return ((turn + 1) * part.split_blocks - 1) / (part.split_tiles * turns); }
+
+  // A warp past the edge repeats the last rows, and its results are dropped.
+  template <class Unit>
+  const u8* first_unit(Piece piece, int warp) const {
+    return part.units + (size_t(min(row_tile(piece, warp), part.tiles - 1)) * turns + piece.begin) * Unit::BYTES;
+  }
+
+  template <class Work>
+  void for_each_piece(Work work) const {
+    const bool splits = block() < part.split_blocks;
+    int turn = splits ? run_start(block()) : 0, whole = part.split_tiles + block();
+    const int run_end = splits ? run_start(block() + 1) : 0, tiles = ceil_div(part.tiles, WARPS) * token_tiles();
+    while (turn < run_end || whole < tiles) {
+      Piece piece{whole, 0, turns};
+      if (turn < run_end) {
+        piece.tile = turn / turns, piece.begin = turn % turns;
+        piece.end = min(turns, piece.begin + run_end - turn);
+        turn += piece.end - piece.begin;
+      } else {
+        whole += part.blocks;
+      }
+      work(piece);
+    }
+  }
+
+  // A run can end in one tile after it began in another, so a block has two places to park.
+  float4* parking(int of_block, int tile) const {
+    const int place = 2 * (part.first_block + of_block) + (run_start(of_block) < tile * turns);
+    return (float4*)m.parked + place * (SUMS / 4 * WARPS * 32) + threadIdx.x;
+  }
+
+  // True if this warp was the last at the tile, and `sums` is now the whole.
+  bool fix_up(float (&sums)[SUMS], int tile, int warp) const {
+    float4* own = parking(block(), tile);
+#pragma unroll
+    for (int i = 0; i < SUMS; i += 4) __stcg(own + i / 4 * WARPS * 32, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+    const int first = block_with(tile * turns), last = block_with((tile + 1) * turns - 1);
+    u32* arrivals = m.arrivals + (part.first_block + first) * WARPS + warp;
+    __syncwarp();
+    const bool is_last = lane_id() == 0 && arrives_last(arrivals, last - first + 1);
+    __syncwarp();
+    if (!__any_sync(ALL_LANES, is_last)) return false;
+
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    constexpr int TOGETHER = SUMS <= 8 ? 4 : SUMS <= 32 ? 2 : 1;  // peers whose loads fit in registers
+    for (int peer = first; peer <= last; peer += TOGETHER) {
+#pragma unroll
+      for (int p = peer; p < peer + TOGETHER; p++) {
+        const float4* parked = parking(p, tile);
+#pragma unroll
+        for (int i = 0; i < SUMS; i += 4) {
+          const float4 v = p <= last ? __ldcg(parked + i / 4 * WARPS * 32) : float4{};
+          sums[i] += v.x, sums[i + 1] += v.y, sums[i + 2] += v.z, sums[i + 3] += v.w;
+        }
+      }
+    }
+    return true;
+  }
+
+  void finish(float (&sums)[SUMS], Piece piece, int warp) const {
+    if (row_tile(piece, warp) >= part.tiles) return;
+    if (piece.end - piece.begin < turns && !fix_up(sums, piece.tile, warp)) return;
+    const int first_token = token_tile(piece) * TOKENS + lane_id() % 4 * 2;
+    const int row = row_tile(piece, warp) * 16 + lane_id() / 4 * 2;
+    // All the loads of a batch go before its stores, which the compiler must assume to alias them.
+    constexpr int BATCH = lesser(TOKENS / 8, 4);
+#pragma unroll
+    for (int octet = 0; octet < TOKENS / 8; octet += BATCH) {
+      const auto token = [&](int i) { return first_token + (octet + i / 2) * 8 + i % 2; };
+      float2 factors[BATCH], previous[2 * BATCH];
+#pragma unroll
+      for (int i = 0; i < 2 * BATCH; i++) {
+        if (i % 2 == 0) factors[i / 2] = *(const float2*)(m.token_factors + token(i));
+        previous[i] = Output(m, part, token(i), row).previous();
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * BATCH; i++) {
+        const float* pair = sums + 4 * (octet + i / 2) + i % 2;
+        const float factor = i % 2 ? factors[i / 2].y : factors[i / 2].x;
+        Output(m, part, token(i), row).finish(previous[i], pair[0] * factor, pair[2] * factor);
+      }
+    }
+  }
+};
