@@ -1,0 +1,7 @@
+"""`python -m puna`"""
+
+import sys
+
+from puna.cli import main
+
+sys.exit(main())

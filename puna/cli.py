@@ -1,0 +1,92 @@
+"""Assembles the commands, and turns whatever stops one into a line and an exit code."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+from typer._click.exceptions import ClickException  # public, as TyperException, only after typer 0.27
+
+from puna import __version__
+from puna.commands import terminal
+from puna.commands.arguments import checked_arguments
+from puna.commands.bench import bench
+from puna.commands.quantize import quantize
+from puna.commands.run import run
+from puna.commands.tokenize import tokenize
+from puna.errors import PunaError
+
+USAGE_ERROR = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+app = typer.Typer(
+    add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+)
+for command in (run, bench, quantize, tokenize):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"puna {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _puna(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Fast GGUF inference on CUDA and on the CPU, with llama.cpp's flags."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Whatever the locale; a file name that is not UTF-8 must not cost a benchmark its results.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv) or ["--help"])
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        _discard_output()
+        return PIPE_CLOSED
+    except ClickException as error:
+        return _fail(" ".join(error.format_message().split()), USAGE_ERROR)
+    except PunaError as error:
+        return _fail(str(error))
+    except MemoryError:
+        return _fail("the host is out of memory")
+    except OSError as error:
+        _discard_output()
+        return _fail(
+            f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)
+        )
+
+
+def _dispatch(argv: list[str]) -> int:
+    group = typer.main.get_command(app)
+    try:
+        with group.make_context("puna", checked_arguments(group, argv)) as context:
+            group.invoke(context)
+    except typer.Exit as done:
+        return done.exit_code
+    sys.stdout.flush()
+    return 0
+
+
+def _fail(message: str, code: int = 1) -> int:
+    terminal.note(f"puna: {message}")
+    return code
+
+
+def _discard_output() -> None:
+    """Python flushes as it exits, and would report the same failure again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,147 @@
+"""`puna bench`, with llama-bench's flags, timing and output."""
+
+import sys
+import time
+from contextlib import ExitStack
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from puna.commands import loading, options, sweeps, terminal
+from puna.errors import PunaError
+
+if TYPE_CHECKING:
+    from puna.engine.timing import Test
+
+Values = list[str] | None
+
+
+def _swept(*flags: str, help: str, metavar: str = "N") -> Any:
+    return typer.Option(*flags, metavar=metavar, help=help)
+
+
+def bench(
+    paths: Annotated[
+        Values,
+        _swept("-m", "--model", metavar="PATH", help="A GGUF file, a folder, or random:llama-8b:Q4_K_M."),
+    ] = None,
+    repos: Annotated[
+        Values, _swept("-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="A Hugging Face repository.")
+    ] = None,
+    offline: options.Offline = False,
+    prompts: Annotated[Values, _swept("-p", "--n-prompt", help="Prompt tokens. Default: 512.")] = None,
+    generated: Annotated[Values, _swept("-n", "--n-gen", help="Generated tokens. Default: 128.")] = None,
+    pairs: Annotated[
+        Values, _swept("-pg", metavar="P,G", help="A prompt, then generation. Repeatable.")
+    ] = None,
+    sampled: Annotated[
+        Values, _swept("-ns", "--n-sampled", help="Tokens generated, sampled and turned into text.")
+    ] = None,
+    depths: Annotated[
+        Values, _swept("-d", "--n-depth", help="Tokens in the cache first. Default: 0.")
+    ] = None,
+    batches: Annotated[Values, _swept("-b", "--batch-size", help="Logical batch. Default: 2048.")] = None,
+    micro_batches: Annotated[Values, _swept("-ub", "--ubatch-size", help="One step. Default: 512.")] = None,
+    threads: Annotated[Values, _swept("-t", "--threads", help="CPU threads. Default: one a core.")] = None,
+    gpu_layers: Annotated[Values, _swept("-ngl", "--n-gpu-layers", help="All (-1 or 99), or 0.")] = None,
+    devices: Annotated[
+        Values, _swept("-dev", "--device", metavar="NAME", help="auto, none or CUDA0.")
+    ] = None,
+    flash: Annotated[Values, _swept("-fa", "--flash-attn", metavar="on|auto", help="Always on.")] = None,
+    key_types: Annotated[Values, _swept("-ctk", "--cache-type-k", metavar="f16", help="Always f16.")] = None,
+    value_types: Annotated[
+        Values, _swept("-ctv", "--cache-type-v", metavar="f16", help="Always f16.")
+    ] = None,
+    repetitions: Annotated[
+        int, typer.Option("-r", "--repetitions", min=1, metavar="N", help="Timed runs of each test.")
+    ] = 5,
+    output: Annotated[
+        str, typer.Option("-o", "--output", metavar="FORMAT", help="md, csv, json, jsonl, sql or none.")
+    ] = "md",
+    error_output: Annotated[
+        str, typer.Option("-oe", "--output-err", metavar="FORMAT", help="The same, on standard error.")
+    ] = "none",
+    delay: Annotated[
+        int, typer.Option("--delay", min=0, max=86400, metavar="SECONDS", help="A pause before each test.")
+    ] = 0,
+    no_warmup: Annotated[bool, typer.Option("--no-warmup", help="Skip the untimed run.")] = False,
+    progress: Annotated[bool, typer.Option("--progress", help="Name each test as it starts.")] = False,
+) -> None:
+    """Time prompt processing and generation.
+
+    Every setting takes lists (16,32) and ranges (1-8, 0-4096+1024, 16-2048*2), and all combinations run.
+    """
+    from puna.commands import bench_rows, bench_tables
+    from puna.engine.timing import time_test
+
+    tests = _tests(prompts, generated, pairs, sampled, depths)
+    placements: dict[str, list[Any]] = {
+        "devices": sweeps.words(devices, "auto"),
+        "n_gpu_layers": _gpu_layers(gpu_layers),
+        "n_threads": sweeps.numbers("-t", threads, "-1", low=-1),
+    }
+    settings: dict[str, list[Any]] = {
+        "n_batch": sweeps.numbers("-b", batches, "2048", low=1),
+        "n_ubatch": sweeps.numbers("-ub", micro_batches, "512", low=1),
+        "type_k": [loading.cache_type("-ctk", word) for word in sweeps.words(key_types, "f16")],
+        "type_v": [loading.cache_type("-ctv", word) for word in sweeps.words(value_types, "f16")],
+        "flash_attn": [loading.flash_attention(word) for word in sweeps.words(flash, "auto")],
+    }
+    swept = placements | settings
+    varied = {field for field, values in swept.items() if values != [bench_rows.DEFAULTS[field]]}
+    tables = [
+        bench_tables.table(name, stream, varied)
+        for name, stream in ((output, sys.stdout), (error_output, sys.stderr))
+    ]
+    sources = [loading.open_named(Path(path), None, offline) for path in _models(paths)]
+    sources += [loading.open_named(None, repo, offline) for repo in _models(repos)]
+    sources = sources or [loading.open_named(None, None, offline)]
+    for source, device, layers in product(sources, swept["devices"], swept["n_gpu_layers"]):
+        loading.place(source, device, layers)  # no refusal should come after an hour of timing
+
+    with ExitStack() as closing:
+        for table in tables:
+            closing.callback(table.close)
+        for source, (device, layers, thread_count) in product(sources, product(*placements.values())):
+            with loading.load_on(source, device, layers, thread_count, 512) as model:
+                for values, test in product(product(*settings.values()), tests):
+                    chosen = dict(zip(swept, (device, layers, thread_count, *values), strict=True))
+                    row = bench_rows.describe_test(model, chosen, test, mark_sampled=bool(sampled))
+                    if progress:
+                        terminal.note(f"{bench_tables.label(row)}, -ub {row['n_ubatch']}")
+                    time.sleep(delay)
+                    samples = time_test(
+                        model, test, chosen["n_batch"], chosen["n_ubatch"], repetitions, not no_warmup
+                    )
+                    row |= bench_rows.speeds(test, samples)
+                    for table in tables:
+                        table.add(row)
+
+
+def _tests(
+    prompts: Values, generated: Values, pairs: Values, sampled: Values, depths: Values
+) -> list["Test"]:
+    from puna.engine.timing import Test
+
+    tests = [Test(count, 0) for count in sweeps.numbers("-p", prompts, "512")]
+    tests += [Test(0, count) for count in sweeps.numbers("-n", generated, "128")]
+    for pair in pairs or ():
+        if pair.count(",") != 1 or len(counts := sweeps.numbers("-pg", [pair], "")) != 2:
+            raise PunaError(f"-pg takes two numbers, such as 512,128, not {pair!r}")
+        tests.append(Test(counts[0], counts[1]))
+    tests += [Test(0, count, sampled=True) for count in sweeps.numbers("-ns", sampled, "0")]
+    if not (tests := [test for test in tests if test.length]):
+        raise PunaError("there is nothing to time: give -p, -n, -pg or -ns a value above 0")
+    return [test._replace(depth=depth) for depth in sweeps.numbers("-d", depths, "0") for test in tests]
+
+
+def _gpu_layers(given: Values) -> list[int]:
+    words = ["-1" if word.lower() in ("auto", "all") else word for word in sweeps.words(given, "auto")]
+    return sweeps.numbers("-ngl", words, "", low=-1)
+
+
+def _models(given: Values) -> list[str]:
+    """Commas separate models, unless they are part of the name of a file that exists."""
+    return [name for text in given or () for name in ([text] if Path(text).exists() else text.split(","))]

@@ -1,0 +1,106 @@
+"""The flags that say where and how a model runs, and the loading of one by them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from puna.commands import terminal
+from puna.errors import PunaError
+
+if TYPE_CHECKING:
+    from puna.engine.model import Model
+    from puna.models.source import ModelSource
+
+Device = Annotated[
+    str,
+    typer.Option("-dev", "--device", metavar="NAME", help="auto, none for the CPU, or a GPU such as CUDA0."),
+]
+GpuLayers = Annotated[
+    str,
+    typer.Option(
+        "-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", help="Layers on the GPU: all (or 99), or 0."
+    ),
+]
+Threads = Annotated[int, typer.Option("-t", "--threads", metavar="N", help="CPU threads; -1 is one a core.")]
+Batch = Annotated[int, typer.Option("-b", "--batch-size", min=1, metavar="N", help="An upper limit on -ub.")]
+MicroBatch = Annotated[
+    int, typer.Option("-ub", "--ubatch-size", min=1, metavar="N", help="The most tokens in one step.")
+]
+FlashAttention = Annotated[
+    str, typer.Option("-fa", "--flash-attn", metavar="on|auto", help="Flash attention, which is always on.")
+]
+KeyType = Annotated[
+    str, typer.Option("-ctk", "--cache-type-k", metavar="f16", help="The type of cached keys.")
+]
+ValueType = Annotated[
+    str, typer.Option("-ctv", "--cache-type-v", metavar="f16", help="The type of cached values.")
+]
+
+
+def flash_attention(word: str) -> int:
+    """The value as llama-bench reports it."""
+    if word.lower() in ("auto", "-1"):
+        return -1
+    if word.lower() in ("on", "1", "true", "enabled"):
+        return 1
+    raise PunaError(f"-fa {word} is not supported: flash attention is always on, so give on or auto")
+
+
+def cache_type(flag: str, word: str) -> str:
+    if word.lower() != "f16":
+        raise PunaError(f"{flag} {word} is not supported: the cache is always f16")
+    return "f16"
+
+
+def check_attention(flash: str, key_type: str, value_type: str) -> None:
+    flash_attention(flash)
+    cache_type("-ctk", key_type)
+    cache_type("-ctv", value_type)
+
+
+def gpu_layers(word: str) -> int:
+    """Negative for all."""
+    try:
+        return -1 if word.lower() in ("auto", "all") else int(word)
+    except ValueError:
+        raise PunaError(f"-ngl takes a number, auto or all, not {word!r}") from None
+
+
+def place(source: "ModelSource", device: str, layers: int) -> str:
+    """The device that -dev and -ngl together ask for."""
+    from puna.engine.devices import gpu_index
+    from puna.models.architectures import describe
+
+    total = describe(source).layers + 1  # the output matrix counts as one
+    if gpu_index(device) is None or layers == 0:
+        return "none"
+    if 0 < layers < total:
+        raise PunaError(
+            f"-ngl {layers} is not supported: it would split the {total} layers of {source.path.name} "
+            "between GPU and CPU; give all, or 0"
+        )
+    return device
+
+
+def open_named(path: Path | None, repo: str | None, offline: bool) -> "ModelSource":
+    from puna.engine.model import open_source
+    from puna.models.locate import STARTER
+
+    if path is None and repo is None:
+        terminal.note(f"No model given: using {STARTER}")
+    return open_source(path, repo, offline)
+
+
+def load_on(source: "ModelSource", device: str, layers: int, threads: int, step_tokens: int) -> "Model":
+    from puna.engine.model import load
+
+    model = load(
+        source,
+        device=place(source, device, layers),
+        threads=threads if threads > 0 else None,
+        step_tokens=step_tokens,
+        notify=terminal.note,
+    )
+    terminal.note(f"{source.path.name} on {model.device}")
+    return model

@@ -1,0 +1,147 @@
+"""A loaded model: the API that the commands, and other programs, are built on."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from operator import index
+from pathlib import Path
+from typing import Self, SupportsIndex
+
+from puna.engine.devices import open_backend
+from puna.engine.generation import Generation
+from puna.engine.loop import Engine, Request
+from puna.engine.runner import Runner
+from puna.engine.sampling import Sampler, Sampling
+from puna.engine.text_stream import TextStream
+from puna.errors import PunaError
+from puna.models.architectures import describe
+from puna.models.chat import ChatTemplate, Message
+from puna.models.decoder import load_decoder
+from puna.models.locate import open_model
+from puna.models.source import ModelSource
+from puna.models.tokenizer import Tokenizer
+
+_log = logging.getLogger("puna")
+
+
+class Model:
+    """Made by `load`. Use it from one thread at a time."""
+
+    def __init__(self, source: ModelSource, tokenizer: Tokenizer, runner: Runner, step_tokens: int) -> None:
+        self.source = source
+        self.tokenizer = tokenizer
+        self.runner = runner
+        self.context = runner.architecture.context
+        """The length that the model was trained on."""
+        self.device = f"{runner.backend.name} ({runner.backend.description})"
+        self._engine = Engine(runner, tokenizer, step_tokens)
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        return ChatTemplate.of(self.source, self.tokenizer)
+
+    def encode(self, prompt: str | Sequence[Message]) -> list[int]:
+        """Control tokens are recognized in raw text, but not within the messages of a conversation."""
+        if isinstance(prompt, str):
+            tokens = self.tokenizer.encode(prompt, parse_special=True)
+            repeats_bos = self.tokenizer.add_bos and tokens[1:2] == [self.tokenizer.bos]
+            return tokens[repeats_bos:]
+        if self.template is None:
+            raise self.source.error("the model has no chat template, so it can only continue raw text")
+        return self.template.encode(prompt)
+
+    def generate(
+        self,
+        prompt: str | Sequence[Message] | Sequence[int],
+        *,
+        max_tokens: int | None = None,
+        context: int | None = None,
+        sampling: Sampling | None = None,
+        stop: str | Sequence[str] = (),
+        special: bool = False,
+        share_prefix: bool = False,
+    ) -> Generation:
+        """Continue a text or a list of token ids, or answer a conversation.
+
+        `context` limits prompt and answer together. `special` shows control tokens. `share_prefix` skips what
+        other such requests have computed already, at the price of rounding that depends on them.
+        """
+        tokens = self._tokens(prompt)
+        context = self.context if context is None else context
+        if not tokens:
+            raise PunaError("the prompt is empty")
+        if len(tokens) >= context:
+            raise PunaError(
+                f"the prompt has {len(tokens)} tokens, which leaves no room in a context of {context}; "
+                "shorten it or raise the context (-c)"
+            )
+        if max_tokens is not None and max_tokens < 0:
+            raise PunaError(f"max_tokens should be at least 0, or None for no limit, not {max_tokens}")
+        request = Request(
+            tokens,
+            max_length=context if max_tokens is None else min(context, len(tokens) + max_tokens),
+            shares_prefix=share_prefix,
+            sampler=Sampler(sampling or Sampling(), self.source, self.tokenizer.end_tokens),
+            stream=TextStream([stop] if isinstance(stop, str) else list(stop)),
+            special=special,
+        )
+        self._engine.submit(request)
+        return Generation(self._engine, request)
+
+    def close(self) -> None:
+        """Give back the device's memory and threads."""
+        self.runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _tokens(self, prompt: str | Sequence[Message] | Sequence[int]) -> list[int]:
+        if isinstance(prompt, str):
+            return self.encode(prompt)
+        if messages := [item for item in prompt if not isinstance(item, SupportsIndex)]:
+            return self.encode(messages)
+        return [index(item) for item in prompt if isinstance(item, SupportsIndex)]
+
+
+def open_source(path: str | os.PathLike[str] | None, repo: str | None, offline: bool = False) -> ModelSource:
+    """A model's header, with its weights still on disk."""
+    if path is not None and repo is None and os.fspath(path).startswith("random:"):
+        from puna.models.random_weights import random_model
+
+        return random_model(os.fspath(path))
+    return open_model(None if path is None else Path(path), repo, offline=offline)
+
+
+def load(
+    model: str | os.PathLike[str] | ModelSource | None = None,
+    *,
+    repo: str | None = None,
+    offline: bool = False,
+    device: str = "auto",
+    threads: int | None = None,
+    step_tokens: int = 512,
+    notify: Callable[[str], None] = _log.warning,
+) -> Model:
+    """Load a GGUF file, a Hugging Face folder, random:SHAPE:TYPE or a `repo`; with none, the starter model.
+
+    `device` is "auto", "none" for the CPU, or a GPU such as "CUDA0". `step_tokens` is the most that one step
+    computes. `notify` hears of slow or unexpected things, such as a GPU that cannot be used.
+    """
+    if step_tokens < 1:
+        raise PunaError(f"step_tokens should be at least 1, not {step_tokens}")
+    source = model if isinstance(model, ModelSource) else open_source(model, repo, offline)
+    architecture = describe(source)
+    with ThreadPoolExecutor(1) as background, ExitStack() as on_failure:
+        tokenizer = background.submit(Tokenizer, source)
+        backend = open_backend(device, threads, notify)
+        on_failure.callback(backend.close)
+        runner = Runner(load_decoder(source, architecture, backend), backend)
+        loaded = Model(source, tokenizer.result(), runner, step_tokens)
+        on_failure.pop_all()
+    return loaded

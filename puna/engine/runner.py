@@ -1,0 +1,128 @@
+"""Runs steps through a decoder. It owns the activations, the cache and the records that refer to them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from time import perf_counter
+
+from puna.engine.pages import PagePool, pages_for
+from puna.errors import PunaError
+from puna.kernels.backend import Backend, Memory, Record, Rows, Sampled
+from puna.kernels.step import PAGE_TOKENS, Span, StepShape
+from puna.models.decoder import Activations, Decoder, require_memory
+
+MAX_RECORDS = 64
+
+
+def chunked(spans: Iterable[Span], step_tokens: int) -> Iterator[list[Span]]:
+    """Fill steps of at most `step_tokens` with `spans`, in order, cutting them where a step is full."""
+    step: list[Span] = []
+    budget = step_tokens
+    for span in spans:
+        done = 0
+        while done < len(span.tokens):
+            tokens, start = span.tokens[done : done + budget], span.start + done
+            done += len(tokens)
+            budget -= len(tokens)
+            logits = min(max(span.logits - (len(span.tokens) - done), 0), len(tokens))
+            step.append(Span(tokens, start, span.pages[: pages_for(span.start + done)], logits))
+            if not budget:
+                yield step
+                step, budget = [], step_tokens
+    if step:
+        yield step
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, backend: Backend) -> None:
+        self.architecture = decoder.architecture
+        self._decoder: Decoder | None = decoder
+        self.backend = backend
+        self.pages = PagePool(self._resize_cache)
+        self.setup_seconds = 0.0
+        """Spent on recording, which includes compiling kernels."""
+        self._caches: list[Memory | None] = [None] * len(decoder.layers)
+        self._cache_pages = 0
+        self._bucket = lru_cache(256)(backend.bucket)
+        self._capacity = StepShape(tokens=0, sequences=0, logits=0, pages=0, generating=False)
+        self._buffers: list[Rows] = []
+        self._records: dict[StepShape, tuple[Record, Rows]] = {}  # the least recently used first
+
+    def forward(self, step: Sequence[Span], feed: Sampled | None = None) -> Rows:
+        """Queue `step`. Its logits will be the first of the rows returned, until the next step."""
+        for span in step:
+            self.check_tokens(span.tokens)
+        record, logits = self._record_for(self._bucket(StepShape.of(step)))
+        record.replay(step, feed)
+        return logits
+
+    def check_tokens(self, tokens: Sequence[int]) -> None:
+        vocabulary = self.architecture.vocabulary
+        if min(tokens) < 0 or max(tokens) >= vocabulary:
+            token = next(token for token in tokens if not 0 <= token < vocabulary)
+            raise PunaError(f"token id {token} is outside the model's vocabulary of {vocabulary}")
+
+    def prepare(self, steps: Iterable[Sequence[Span]]) -> None:
+        """Record now whatever these steps will need."""
+        rooms = dict.fromkeys(self._bucket(StepShape.of(step)) for step in steps)
+        for room in rooms:
+            self._fit_buffers(room)
+        for room in rooms:
+            self._record_for(room)
+
+    def close(self) -> None:
+        if self._decoder is not None:
+            self._drop_records()
+            self._decoder, self._caches, self._buffers = None, [], []
+            self.backend.close()
+
+    @property
+    def decoder(self) -> Decoder:
+        if self._decoder is None:
+            raise PunaError("the model has been closed")
+        return self._decoder
+
+    def _record_for(self, room: StepShape) -> tuple[Record, Rows]:
+        entry = self._records.pop(room) if room in self._records else self._record(room)
+        self._records[room] = entry
+        return entry
+
+    def _record(self, room: StepShape) -> tuple[Record, Rows]:
+        shapes = self.decoder.activation_shapes(room)
+        self.backend.synchronize()  # a record must outlive its last replay
+        started = perf_counter()
+        self._fit_buffers(room)
+        if len(self._records) >= MAX_RECORDS:
+            del self._records[next(iter(self._records))]
+        rows = Activations(*(b.first(count) for b, (count, _) in zip(self._buffers, shapes, strict=True)))
+        recorder = self.backend.recorder(room)
+        self.decoder.record(recorder, room, rows, self._caches)
+        record = recorder.finish()
+        self.setup_seconds += perf_counter() - started
+        return record, rows.logits
+
+    def _fit_buffers(self, room: StepShape) -> None:
+        had = self._capacity
+        if room.tokens <= had.tokens and room.logits <= had.logits:
+            return
+        self._drop_records()
+        self._buffers, self._capacity = [], had._replace(tokens=0, logits=0)
+        capacity = had._replace(tokens=max(room.tokens, had.tokens), logits=max(room.logits, had.logits, 1))
+        shapes = self.decoder.activation_shapes(capacity)
+        byte_count = sum(4 * count * width for count, width in shapes)
+        require_memory(self.backend, byte_count, f"a step of {room.tokens} tokens", "lower -ub")
+        self._buffers, self._capacity = [self.backend.rows(*shape) for shape in shapes], capacity
+
+    def _resize_cache(self, pages: int) -> None:
+        page_bytes = self.decoder.architecture.attention.page_bytes
+        # While a layer is copied, its old pages exist beside the new.
+        more_pages = (pages - self._cache_pages) * len(self._caches) + self._cache_pages
+        purpose = f"a cache of {pages * PAGE_TOKENS:,} tokens"
+        require_memory(self.backend, more_pages * page_bytes, purpose, "use fewer tokens or a smaller model")
+        self._drop_records()
+        for index, cache in enumerate(self._caches):
+            self._caches[index] = self.backend.grow(cache, pages * page_bytes)
+        self._cache_pages = pages
+
+    def _drop_records(self) -> None:
+        self.backend.synchronize()
+        self._records.clear()
