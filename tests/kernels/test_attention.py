@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -162,17 +164,14 @@ def test_large_values_do_not_overflow_the_sums(backend):
 
 @pytest.mark.parametrize("slope", [-1, 1])
 def test_scores_that_span_more_than_the_range_of_exp(backend, slope):
-    """Element 62 turns slowest, so it adds a score that follows the key's position, from 0 to about 190."""
-    layer = Layer(backend, geometry(9, 3, 64))
+    """Element 62 does not turn, and adds a score that follows the key's position, from 0 to about 190."""
+    attention = geometry(9, 3, 64)
+    layer = Layer(backend, replace(attention, frequencies=(*attention.frequencies[:-1], 0.0)))
     rows = layer.fresh_rows(384).reshape(384, 15, 64)
     rows[:, :9, 62] = 8
     rows[:, 9:12, 62] = slope * np.arange(384)[:, None] / 2
-    rows = rows.reshape(384, -1)
-    layer.run({"a": rows[:300]})
-    for part in rows[300:383], rows[383:]:
-        actual = layer.run({"a": part})
-        # An f16 query is off by up to 2**-11, which such scores turn into several percent of a weight.
-        assert nmse(actual, attend(layer.history["a"], layer.attention, len(part))) < 1e-2
+    for part in np.split(rows.reshape(384, -1), [300, 383]):
+        layer.check(a=part)
 
 
 @pytest.mark.parametrize("count", [1, 40])

@@ -1,0 +1,120 @@
+"""The CPU as a `Backend`. Every call has finished its work when it returns."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from puna.errors import PunaError
+from puna.kernels.backend import Draw, Floats, Rows
+from puna.kernels.cpu import host, weights
+from puna.kernels.cpu.compiler import Compiler, Processor
+from puna.kernels.cpu.isa import choose_isa
+from puna.kernels.cpu.memory import Allocator, Bytes, release_file_pages, round_up, spaced
+from puna.kernels.cpu.pool import Call, Pool, Program
+from puna.kernels.cpu.recorder import CpuRecorder
+from puna.kernels.cpu.sampling import Drawn, draw_token
+from puna.kernels.cpu.weights import Matrix, Part
+from puna.kernels.formats import Tensor
+from puna.kernels.step import StepShape
+
+_REPACK_BYTES_AT_ONCE = 32 << 20
+"""How much of a file is in memory twice."""
+
+
+def _bucket(count: int) -> int:
+    return count if count <= 4 else 1 << (count - 1).bit_length()
+
+
+class CpuBackend:
+    name = "CPU"
+
+    def __init__(
+        self,
+        threads: int | None = None,
+        poison: bool = False,
+        isa: str | None = None,
+        repack_bytes: int | None = None,
+    ) -> None:
+        """`poison` fills every allocation with NaN, and `isa` forces an instruction set by name.
+
+        Weights beyond `repack_bytes`, by default three quarters of the free memory, stay in their file.
+        """
+        if threads is not None and threads < 1:
+            raise PunaError(f"the number of threads must be at least 1, not {threads}")
+        self.threads = threads or host.usable_cores()
+        processor = Processor.host()
+        self.isa = choose_isa(processor.features, isa)
+        self.description = f"{host.processor_name()}, {self.isa.name}, {self.threads} thread" + "s" * (
+            self.threads > 1
+        )
+        self._repack_bytes = self.free_bytes() * 3 // 4 if repack_bytes is None else repack_bytes
+        self._allocator = Allocator(poison)
+        self._compiler = Compiler(processor, self.isa)
+        self._pool = Pool(self._compiler, self.threads)
+
+    def free_bytes(self) -> int:
+        return host.available_bytes()
+
+    def load_matrix(self, parts: Sequence[Tensor], gated: bool = False) -> Matrix:
+        return Matrix(tuple(map(self._load_part, parts)), gated)
+
+    def _load_part(self, tensor: Tensor) -> Part:
+        (rows, columns), lanes = tensor.shape, self.isa.lanes
+        source = tensor.data.reshape(rows, -1)
+        if source.size > self._repack_bytes:
+            return Part(tensor.format, rows, columns, source, mapped=True)
+        self._repack_bytes -= source.size
+        count, panel_bytes = round_up(-(-rows // lanes), 12), lanes * source.shape[1]
+        part = Part(tensor.format, rows, columns, self._allocator.packed(count, panel_bytes), mapped=False)
+        kernel = self._compiler.kernel(weights.repack, tensor.format)
+        at_once = max(1, _REPACK_BYTES_AT_ONCE // panel_bytes)
+        for first in range(0, count, at_once):
+            end = min(first + at_once, count)
+            per_item = -(-(end - first) // (2 * self.threads))
+            arguments = {"panels": part.data, "count": end, "per_item": per_item, "source": source}
+            arguments |= {"first": first, "rows": rows, "blocks": part.blocks}
+            self._pool.run(Program([[Call(kernel, 2 * self.threads, arguments)]]))
+            release_file_pages(source[first * lanes : end * lanes])
+        return part
+
+    def dequantize(self, matrix: Matrix) -> Floats:
+        [part] = matrix.parts
+        out = self._allocator.allocate(part.rows, 4 * part.columns).view(np.float32)
+        kernel = self._compiler.kernel(weights.look_up, part.format, part.mapped)
+        arguments = {"out": out, "weights": part.data, "ids": np.arange(part.rows), "blocks": part.blocks}
+        self._pool.run(Program([[Call(kernel, part.rows, arguments)]]))
+        return out
+
+    def rows(self, count: int, width: int) -> Rows:
+        memory = self._allocator.allocate(count, spaced(4 * width)).view(np.float32)
+        return Rows(memory, count, width, memory.shape[1])
+
+    def write(self, rows: Rows, values: Floats) -> None:
+        rows.memory[: rows.count, : rows.width] = values
+
+    def read(self, rows: Rows) -> Floats:
+        return np.array(rows.memory[: rows.count, : rows.width])
+
+    def grow(self, cache: Bytes | None, byte_count: int) -> Bytes:
+        grown = self._allocator.allocate(byte_count)
+        if cache is not None:
+            grown[: cache.size] = cache
+        return grown
+
+    def bucket(self, shape: StepShape) -> StepShape:
+        """Padding costs memory but no time, since kernels read the true counts from the step."""
+        tokens, sequences, logits = map(_bucket, shape[:3])
+        return StepShape(tokens, sequences, logits, _bucket(max(shape.pages, 4096)), shape.generating)
+
+    def recorder(self, room: StepShape) -> CpuRecorder:
+        return CpuRecorder(self._compiler, self._pool, self._allocator, self.threads, room)
+
+    def sample(self, logits: Rows, draws: Sequence[Draw]) -> Drawn:
+        return Drawn([draw_token(logits.memory[row, : logits.width], draw) for row, draw in enumerate(draws)])
+
+    def synchronize(self) -> None:
+        """Nothing is ever in flight."""
+
+    def close(self) -> None:
+        self._pool.close()
+        self._allocator.clear()

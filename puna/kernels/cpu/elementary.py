@@ -1,0 +1,32 @@
+"""Elementary functions on vectors of f32."""
+
+from math import e, log2
+
+from puna.kernels.cpu.builder import F32, I32, Value
+
+LOG2_E = log2(e)
+
+_ROUNDER = 1.5 * 2**23
+"""Added to a small float, it leaves the nearest integer in the lowest bits."""
+_ROUNDER_BITS = 0x4B400000
+_EXP2_SERIES = (1.3266971e-3, 9.6754597e-3, 5.5507426e-2, 2.4022122e-1, 6.9314695e-1, 1.0)
+"""2**x between -0.5 and 0.5 to within 3e-7, highest power first."""
+
+
+def nearest_integer(x: Value) -> Value:
+    return (x + _ROUNDER).view(I32) - _ROUNDER_BITS
+
+
+def exp2(x: Value) -> Value:
+    """2**x for x up to 127. It is exactly 0 from -127 down, and NaN for NaN."""
+    x = x.max(-127.0)
+    rounded = x + _ROUNDER
+    fraction = x - (rounded - _ROUNDER)
+    series = x.b.constant(x.type, _EXP2_SERIES[0])
+    for coefficient in _EXP2_SERIES[1:]:
+        series = series.fma(fraction, coefficient)
+    return series * ((rounded.view(I32) + 127) << 23).view(F32)
+
+
+def silu(x: Value) -> Value:
+    return x / (exp2((x * -LOG2_E).min(127.0)) + 1.0)

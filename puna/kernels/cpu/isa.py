@@ -1,0 +1,125 @@
+"""Instruction sets: all that differs between one processor's kernels and another's."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from puna.errors import PunaError
+from puna.kernels.cpu.builder import F16, F32, I8, I16, I32, Value
+
+
+class Dot:
+    """A running sum, in each 32-bit lane, of four codes times four signed bytes of activations.
+
+    Codes of fewer than 8 bits are unsigned. This class is the form that any processor can run.
+    """
+
+    signed = True
+    """Whether 8-bit codes are taken as signed."""
+
+    def __init__(self, zero: Value, bits: int) -> None:
+        self.b, self.sum, self.bits = zero.b, zero, bits
+
+    def add(self, codes: Value, x: Value) -> None:
+        products = (codes.view(I8).to(I16) * x.view(I8).to(I16)).to(I32)
+        for byte in range(4):
+            self.sum += products.shuffle(range(byte, products.type.lanes, 4))
+
+    def total(self) -> Value:
+        return self.sum
+
+
+class VnniDot(Dot):
+    signed = False
+
+    def add(self, codes: Value, x: Value) -> None:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * self.sum.type.lanes}"
+        self.sum = self.b.call(name, self.sum.type, self.sum, codes.view(I8), x.view(I8))
+
+
+class ArmDot(Dot):
+    def add(self, codes: Value, x: Value) -> None:
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        self.sum = self.b.call(name, self.sum.type, self.sum, codes.view(I8), x.view(I8))
+
+
+class Avx2Dot(Dot):
+    """pmaddubsw sums pairs of products in 16 bits, and they stay there for as long as they cannot overflow."""
+
+    def __init__(self, zero: Value, bits: int) -> None:
+        super().__init__(zero, bits)
+        self.pairs = zero.view(I16)
+        self.room = self.capacity = max(1, 128 >> bits)
+
+    def add(self, codes: Value, x: Value) -> None:
+        codes, x = codes.view(I8), x.view(I8)
+        if self.bits == 8:
+            # One operand must be unsigned, so the codes hand their signs to the activations.
+            x = self.b.call("llvm.x86.avx2.psign.b", x.type, x, codes)
+            codes = codes.max(codes * -1)
+        self.pairs += self.b.call("llvm.x86.avx2.pmadd.ub.sw", self.pairs.type, codes, x)
+        self.room -= 1
+        if not self.room:
+            self.total()
+
+    def total(self) -> Value:
+        if self.room < self.capacity:
+            ones = self.b.constant(self.pairs.type, 1)
+            self.sum += self.b.call("llvm.x86.avx2.pmadd.wd", self.sum.type, self.pairs, ones)
+            self.pairs, self.room = self.b.constant(self.pairs.type, 0), self.capacity
+        return self.sum
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    features: tuple[str, ...]
+    """What it needs of the processor, by LLVM's names."""
+    lanes: int
+    """32-bit lanes in a vector."""
+    registers: int
+    dot: type[Dot]
+    has_halves: bool = True
+    """The processor converts between f16 and f32."""
+
+    def from_half(self, bits: Value) -> Value:
+        if self.has_halves:
+            return bits.view(F16).to(F32)
+        wide = bits.to(I32) << 13
+        size = wide & 0x0FFFE000
+        finite = (size.view(F32) * 2.0**112).view(I32)
+        return ((size < 0x0F800000).select(finite, size | 0x7F800000) | (wide & -(2**31))).view(F32)
+
+    def to_half(self, x: Value) -> Value:
+        if self.has_halves:
+            return x.to(F16).view(I16)
+        size = x.view(I32) & 0x7FFFFFFF
+        # Adding 0.5 leaves a subnormal half, rounded, in the lowest bits.
+        subnormal = (size.view(F32) + 0.5).view(I32) & 0x7FF
+        normal = ((size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13).min(0x7C00)
+        half = (size < 113 << 23).select(subnormal, (size < 0x7F800001).select(normal, 0x7E00))
+        return (half | ((x.view(I32) >> 16) & 0x8000)).to(I16)
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+ISAS = {
+    isa.name: isa
+    for isa in (
+        Isa("avx512-vnni", (*_AVX512, "avx512vnni"), lanes=16, registers=32, dot=VnniDot),
+        Isa("avx-vnni", (*_AVX2, "avxvnni"), lanes=8, registers=16, dot=VnniDot),
+        Isa("avx2", _AVX2, lanes=8, registers=16, dot=Avx2Dot),
+        Isa("arm-dotprod", ("neon", "dotprod"), lanes=4, registers=32, dot=ArmDot),
+        Isa("generic", (), lanes=4, registers=16, dot=Dot, has_halves=False),
+    )
+}
+"""Fastest first."""
+
+
+def choose_isa(features: Collection[str], name: str | None = None) -> Isa:
+    """The named instruction set, or else the fastest that a processor with these features can run."""
+    usable = [isa for isa in ISAS.values() if all(feature in features for feature in isa.features)]
+    for isa in usable:
+        if name in (None, isa.name):
+            return isa
+    raise PunaError(f"this processor cannot run {name}; it can run {', '.join(isa.name for isa in usable)}")
