@@ -1,13 +1,12 @@
 """`puna quantize`: a GGUF or a checkpoint to a GGUF of another type."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from puna.commands import options
+from puna.commands import options, terminal
 from puna.errors import PunaError
 
 
@@ -34,7 +33,7 @@ def quantize(
     if out.exists() and any(path.exists() and path.samefile(out) for path in inputs):
         raise PunaError(f"{out}: the output would replace the input; give it another name")
     convert(source, out, type_name, requantize=allow_requantize, progress=True)
-    print(f"Wrote {out}: {type_name}, {out.stat().st_size / 2**20:.1f} MiB", file=sys.stderr)
+    terminal.note(f"Wrote {out}: {type_name}, {out.stat().st_size / 2**20:.1f} MiB")
 
 
 def _check_output(out: Path) -> None:

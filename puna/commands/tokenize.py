@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from puna.commands import options
+from puna.commands import loading, options, terminal
 from puna.errors import PunaError
 
 
@@ -31,7 +31,6 @@ def tokenize(
     _log_disable: Annotated[bool, typer.Option("--log-disable", hidden=True)] = False,
 ) -> None:
     """Show the tokens of a text."""
-    from puna.models.locate import STARTER, open_model
     from puna.models.tokenizer import Tokenizer
 
     if stdin and binary_file:
@@ -39,16 +38,18 @@ def tokenize(
     text = options.read_prompt(prompt, file, options.STDIN if stdin else binary_file, escape=escape)
     if text is None:
         raise PunaError("give a text with -p, -f, -bf or --stdin")
-    if model is None and repo is None:
-        print(f"No model given: using {STARTER}", file=sys.stderr)
-    tokenizer = Tokenizer(open_model(model, repo, offline=offline))
+    tokenizer = Tokenizer(loading.open_named(model, repo, offline))
     tokens = tokenizer.encode(text, add_bos=not no_bos, parse_special=not no_parse_special)
 
-    out = sys.stdout.buffer
     if ids:
-        out.write(f"{tokens}\n".encode())
+        output = f"{tokens}\n".encode()
     else:
-        out.writelines(b"%6d -> '%b'\n" % (token, tokenizer.piece(token, special=True)) for token in tokens)
+        output = b"".join(
+            b"%6d -> '%b'\n" % (token, tokenizer.piece(token, special=True)) for token in tokens
+        )
     if show_count:
-        out.write(b"Total number of tokens: %d\n" % len(tokens))
-    out.flush()
+        output += b"Total number of tokens: %d\n" % len(tokens)
+    if sys.stdout.isatty():
+        terminal.show(output.decode(errors="backslashreplace"))
+    else:
+        sys.stdout.buffer.write(output)

@@ -12,7 +12,7 @@ from puna.errors import PunaError
 from puna.models.pretokenizers import PRETOKENIZERS
 from puna.models.safetensors_file import read_json
 from puna.models.source import Fields, ModelSource, Value
-from puna.models.tokenizer import END_SPELLINGS, Kind, Tokenizer
+from puna.models.tokenizer import END_SPELLINGS, Kind, Tokenizer, check_text
 
 # GGUF only names the rules that tokenizer.json spells out. A name fits if it treats this text as they do.
 _PROBE = (
@@ -34,7 +34,7 @@ def vocabulary_metadata(folder: Path, config: Fields, size: int) -> dict[str, Va
     original.no_truncation()
     settings = read_json(folder / "special_tokens_map.json", required=False)
     settings |= read_json(folder / "tokenizer_config.json", required=False)
-    template = _chat_template(folder, settings)
+    template = check_text(_chat_template(folder, settings))
 
     fields = _tokens(path, original, size, template) | _roles(folder, original, config, settings, size)
     expected = original.encode(_PROBE, add_special_tokens=False).ids
@@ -98,7 +98,7 @@ def _roles(
     def ids(role: str) -> list[int]:
         spelling = settings.get(f"{role}_token")
         spelling = spelling.get("content") if isinstance(spelling, dict) else spelling
-        found = [original.token_to_id(spelling)] if isinstance(spelling, str) else []
+        found = [original.token_to_id(check_text(spelling))] if isinstance(spelling, str) else []
         for listed in (generation.get(f"{role}_token_id"), config.metadata.get(f"{role}_token_id")):
             found += listed if isinstance(listed, list) else [listed]
         return list(dict.fromkeys(token for token in found if type(token) is int and 0 <= token < size))

@@ -27,7 +27,7 @@ _COMPANIONS = re.compile(r"mmproj|imatrix|(?<![a-z])(mtp|eagle3|dflash|dspark)-"
 def fetch(repo: str, tag: str | None, *, offline: bool, progress: bool) -> Path:
     """The chosen GGUF, or the folder of a checkpoint. A request met once needs no network again."""
     # Which files a request means depends on all that the repository offers, so the answer is kept.
-    note = cache_directory("hub") / repo / f"{(tag or '').upper()}.json"
+    note = cache_directory("hub") / repo / f"tag={(tag or '').upper()}.json"
     with suppress(OSError, ValueError):
         names = json.loads(note.read_bytes())
         for snapshot in _snapshots(repo):

@@ -1,6 +1,5 @@
 """A model's metadata and tensors under their GGUF names, whatever files they came from."""
 
-import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +14,8 @@ from puna.kernels.formats import Tensor
 
 Value = bool | int | float | str | list[str] | np.generic | NDArray[Any]
 """Numbers read from a file are NumPy's, so that they can be written again with the same width."""
+
+_F32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +36,8 @@ class Fields:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not math.isfinite(value):
-            raise self._misfit(key, "a finite number", value)
+        if type(value) not in (int, float) or not abs(value) <= _F32_MAX:
+            raise self._misfit(key, "a finite number that f32 can hold", value)
         return float(value)
 
     def flag(self, key: str, default: bool | None = None) -> bool:

@@ -67,7 +67,8 @@ class Tokenizer:
         self.add_bos = wants_bos and self.bos is not None
         self._kinds = np.full(self.size, Kind.NORMAL)
         if "tokenizer.ggml.token_type" in source.metadata:
-            self._kinds[:] = source.numbers("tokenizer.ggml.token_type", self.size)
+            kinds = source.numbers("tokenizer.ggml.token_type", self.size)
+            self._kinds[:] = np.where(np.isin(kinds, list(Kind)), kinds, Kind.UNUSED)
         self._classify()
         # Phi-3's special tokens swallow the white space after them, which GGUF has no field for.
         self._strips = any(name in source.text("general.name", "").lower() for name in ("phi-3", "phi3"))
