@@ -11,9 +11,9 @@ from statistics import mean, stdev
 from typing import Any
 
 from puna import __version__
-from puna.engine.devices import host
 from puna.engine.model import Model
 from puna.engine.timing import Test
+from puna.kernels.cpu import host
 from puna.models.source import ModelSource
 
 Row = dict[str, Any]
@@ -73,13 +73,12 @@ def describe_test(model: Model, settings: Mapping[str, Any], test: Test, mark_sa
     """Fields that llama-bench lacks appear only when asked for, since its SQL table has no room for them."""
     source, backend = model.source, model.runner.backend
     commit, number = _build()
-    processor, cores = host()
     parameters = sum(prod(tensor.shape) for tensor in source.tensors.values())
     size = f"{parameters / 1e6:.0f}M" if parameters < 1e9 else f"{parameters / 1e9:.0f}B"
     return {
         "build_commit": commit,
         "build_number": number,
-        "cpu_info": processor,
+        "cpu_info": host.processor_name(),
         "gpu_info": "" if backend.name == "CPU" else backend.description,
         "backends": backend.name,
         "model_filename": str(source.path).encode(errors="backslashreplace").decode(),
@@ -88,7 +87,7 @@ def describe_test(model: Model, settings: Mapping[str, Any], test: Test, mark_sa
         "model_n_params": parameters,
         **DEFAULTS,
         **settings,
-        "n_threads": settings["n_threads"] if settings["n_threads"] > 0 else cores,
+        "n_threads": settings["n_threads"] if settings["n_threads"] > 0 else host.usable_cores(),
         "n_prompt": test.prompt,
         "n_gen": test.generated,
         "n_depth": test.depth,

@@ -1,12 +1,11 @@
 """Picks the device, and says why when that is not the GPU that the machine has."""
 
-import os
-import platform
 import re
 from collections.abc import Callable
 
 from puna.errors import PunaError
 from puna.kernels.backend import Backend
+from puna.kernels.cuda import driver_present
 
 
 def gpu_index(device: str) -> int | None:
@@ -20,8 +19,6 @@ def gpu_index(device: str) -> int | None:
 
 def open_backend(device: str, threads: int | None, notify: Callable[[str], None]) -> Backend:
     """Only "auto" falls back on the CPU."""
-    from puna.kernels.cuda import driver_present
-
     if threads is not None and not 1 <= threads <= 1024:
         raise PunaError(f"the number of threads should be from 1 to 1024, not {threads}")
     index, automatic = gpu_index(device), device.lower() == "auto"
@@ -47,8 +44,3 @@ def _open_gpu(index: int, notify: Callable[[str], None]) -> Backend:
             f"{cause}; install puna with its `cuda` extra (`cuda12` for older drivers)"
         ) from error
     return CudaBackend(index=index, progress=notify)
-
-
-def host() -> tuple[str, int]:
-    """The processor's name, and how many threads the CPU backend starts by default."""
-    return platform.processor(), os.cpu_count() or 1

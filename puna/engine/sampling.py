@@ -41,8 +41,10 @@ class Sampler:
         self.min_p = number(given.min_p, "min_p", 0.05)
         self.seed = secrets.randbelow(2**32 - 1) if given.seed is None else given.seed
         self._biases = dict.fromkeys(end_tokens if given.ignore_eos else (), -math.inf)
-        if not math.isfinite(self.temperature):
-            raise PunaError(f"the temperature should be a finite number, not {self.temperature}")
+        if not abs(self.temperature) <= 1e6:
+            raise PunaError(f"the temperature should be from 0 to 1e6, not {self.temperature}")
+        if self.temperature < 1e-6:  # logits divided by it could overflow
+            self.temperature = 0.0
         for name, share in (("top-p", self.top_p), ("min-p", self.min_p)):
             if not 0 <= share <= 1:
                 raise PunaError(f"{name} should be from 0 to 1, not {share}")
