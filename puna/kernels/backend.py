@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.kernels.formats import Tensor
+from puna.kernels.limits import Limits
+from puna.kernels.scoring import Distributions, Scored
 from puna.kernels.step import PAGE_TOKENS, Span, StepShape
 
 Floats = NDArray[np.float32]
@@ -162,6 +164,12 @@ class Backend(Protocol):
 
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> Sampled:
         """Draw from the first rows of `logits`, which may be overwritten."""
+
+    def score(self, logits: Rows, targets: Sequence[int], base: Distributions | None, keep: bool) -> Scored:
+        """Judge the first rows of `logits` by `targets` and beside `base`. `keep` makes a base of them."""
+
+    def measure_limits(self) -> Limits:
+        """This takes a second or two, and 1 GiB."""
 
     def synchronize(self) -> None: ...
 

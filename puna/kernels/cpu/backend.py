@@ -9,12 +9,15 @@ from puna.kernels.backend import Draw, Floats, Rows
 from puna.kernels.cpu import host, weights
 from puna.kernels.cpu.compiler import Compiler, Processor
 from puna.kernels.cpu.isa import choose_isa
+from puna.kernels.cpu.limits import measure_limits
 from puna.kernels.cpu.memory import Allocator, Bytes, release_file_pages, round_up, spaced
 from puna.kernels.cpu.pool import Call, Pool, Program
 from puna.kernels.cpu.recorder import CpuRecorder
 from puna.kernels.cpu.sampling import Drawn, draw_token
 from puna.kernels.cpu.weights import Matrix, Part
 from puna.kernels.formats import Tensor
+from puna.kernels.limits import Limits
+from puna.kernels.scoring import Distributions, Scored, score
 from puna.kernels.step import StepShape
 
 _REPACK_BYTES_AT_ONCE = 32 << 20
@@ -111,6 +114,13 @@ class CpuBackend:
 
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> Drawn:
         return Drawn([draw_token(logits.memory[row, : logits.width], draw) for row, draw in enumerate(draws)])
+
+    def score(self, logits: Rows, targets: Sequence[int], base: Distributions | None, keep: bool) -> Scored:
+        with np.errstate(invalid="ignore"):  # the caller finds NaN in the scores
+            return score(np, np.asarray, logits.memory[: len(targets), : logits.width], targets, base, keep)
+
+    def measure_limits(self) -> Limits:
+        return measure_limits(self._compiler, self._pool, self.threads)
 
     def synchronize(self) -> None:
         """Nothing is ever in flight."""

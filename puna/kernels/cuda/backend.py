@@ -3,17 +3,21 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+import cupy
 import numpy as np
 
 from puna.kernels.backend import Draw, Floats, Rows
 from puna.kernels.cuda.device import Device, round_up
 from puna.kernels.cuda.gpu import Array, Gpu
+from puna.kernels.cuda.limits import measure_limits
 from puna.kernels.cuda.matmul_plan import padded_tokens
 from puna.kernels.cuda.matrix import DeviceMatrix, dequantize, load_matrix
 from puna.kernels.cuda.recorder import CudaRecorder
 from puna.kernels.cuda.sampler import DeviceSampled, sample
 from puna.kernels.cuda.uploader import Uploader
 from puna.kernels.formats import Tensor
+from puna.kernels.limits import Limits
+from puna.kernels.scoring import Distributions, Scored, score
 from puna.kernels.step import StepShape
 
 
@@ -76,6 +80,15 @@ class CudaBackend:
 
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> DeviceSampled:
         return sample(self.gpu, logits, draws)
+
+    def score(self, logits: Rows, targets: Sequence[int], base: Distributions | None, keep: bool) -> Scored:
+        self.gpu.enter()
+        with self.stream:
+            rows = logits.memory[: len(targets), : logits.width]
+            return score(cupy, cupy.asnumpy, rows, targets, base, keep)
+
+    def measure_limits(self) -> Limits:
+        return measure_limits(self.gpu)
 
     def synchronize(self) -> None:
         self.stream.synchronize()
