@@ -12,7 +12,9 @@ from typer._click.exceptions import ClickException  # public, as TyperException,
 from puna import __version__
 from puna.commands import terminal
 from puna.commands.arguments import checked_arguments
+from puna.commands.batched_bench import batched_bench
 from puna.commands.bench import bench
+from puna.commands.perplexity import perplexity
 from puna.commands.quantize import quantize
 from puna.commands.run import run
 from puna.commands.tokenize import tokenize
@@ -25,7 +27,7 @@ PIPE_CLOSED = 141
 app = typer.Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for command in (run, bench, quantize, tokenize):
+for command in (run, bench, batched_bench, perplexity, quantize, tokenize):
     app.command()(command)
 
 

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from puna.commands import loading, options, sweeps, terminal
+from puna.commands.sweeps import Values
 from puna.errors import PunaError
 
 if TYPE_CHECKING:
+    from puna.engine.model import Model
     from puna.engine.timing import Test
-
-Values = list[str] | None
+    from puna.kernels.limits import Limits
 
 
 def _swept(*flags: str, help: str, metavar: str = "N") -> Any:
@@ -63,6 +64,9 @@ def bench(
     error_output: Annotated[
         str, typer.Option("-oe", "--output-err", metavar="FORMAT", help="The same, on standard error.")
     ] = "none",
+    show_limits: Annotated[
+        bool, typer.Option("--limits", help="Add GB/s, TFLOP/s and the share of the device's measured limit.")
+    ] = False,
     delay: Annotated[
         int, typer.Option("--delay", min=0, max=86400, metavar="SECONDS", help="A pause before each test.")
     ] = 0,
@@ -74,7 +78,8 @@ def bench(
     Every setting takes lists (16,32) and ranges (1-8, 0-4096+1024, 16-2048*2), and all combinations run.
     """
     from puna.commands import bench_rows, bench_tables
-    from puna.engine.timing import time_test
+    from puna.engine.timing import steps_of, time_test
+    from puna.engine.work import work_of
 
     tests = _tests(prompts, generated, pairs, sampled, depths)
     placements: dict[str, list[Any]] = {
@@ -101,21 +106,25 @@ def bench(
     for source, device, layers in product(sources, swept["devices"], swept["n_gpu_layers"]):
         loading.place(source, device, layers)  # no refusal should come after an hour of timing
 
+    limits: dict[str, Limits] = {}
     with ExitStack() as closing:
         for table in tables:
             closing.callback(table.close)
         for source, (device, layers, thread_count) in product(sources, product(*placements.values())):
             with loading.load_on(source, device, layers, thread_count, 512) as model:
+                if show_limits and model.device not in limits:
+                    limits[model.device] = _measure_limits(model)
                 for values, test in product(product(*settings.values()), tests):
                     chosen = dict(zip(swept, (device, layers, thread_count, *values), strict=True))
                     row = bench_rows.describe_test(model, chosen, test, mark_sampled=bool(sampled))
                     if progress:
                         terminal.note(f"{bench_tables.label(row)}, -ub {row['n_ubatch']}")
                     time.sleep(delay)
-                    samples = time_test(
-                        model, test, chosen["n_batch"], chosen["n_ubatch"], repetitions, not no_warmup
-                    )
-                    row |= bench_rows.speeds(test, samples)
+                    sizes = chosen["n_batch"], chosen["n_ubatch"]
+                    row |= bench_rows.speeds(test, time_test(model, test, *sizes, repetitions, not no_warmup))
+                    if show_limits:
+                        work = work_of(model, steps_of(test, *sizes))
+                        row |= bench_rows.shares(row, work, limits[model.device])
                     for table in tables:
                         table.add(row)
 
@@ -135,6 +144,12 @@ def _tests(
     if not (tests := [test for test in tests if test.length]):
         raise PunaError("there is nothing to time: give -p, -n, -pg or -ns a value above 0")
     return [test._replace(depth=depth) for depth in sweeps.numbers("-d", depths, "0") for test in tests]
+
+
+def _measure_limits(model: "Model") -> "Limits":
+    reading, computing = limits = model.runner.backend.measure_limits()
+    terminal.note(f"Measured limits: {reading / 1e9:,.1f} GB/s, {computing / 1e12:,.2f} TFLOP/s")
+    return limits
 
 
 def _gpu_layers(given: Values) -> list[int]:

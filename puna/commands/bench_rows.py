@@ -11,9 +11,12 @@ from statistics import mean, stdev
 from typing import Any
 
 from puna import __version__
+from puna.commands.loading import thread_count
 from puna.engine.model import Model
 from puna.engine.timing import Test
+from puna.engine.work import Work
 from puna.kernels.cpu import host
+from puna.kernels.limits import Limits
 from puna.models.source import ModelSource
 
 Row = dict[str, Any]
@@ -87,7 +90,7 @@ def describe_test(model: Model, settings: Mapping[str, Any], test: Test, mark_sa
         "model_n_params": parameters,
         **DEFAULTS,
         **settings,
-        "n_threads": settings["n_threads"] if settings["n_threads"] > 0 else host.usable_cores(),
+        "n_threads": thread_count(settings["n_threads"]),
         "n_prompt": test.prompt,
         "n_gen": test.generated,
         "n_depth": test.depth,
@@ -107,6 +110,15 @@ def speeds(test: Test, samples_ns: Sequence[int]) -> Row:
         "samples_ns": list(samples_ns),
         "samples_ts": [round(rate, 6) for rate in rates],
     }
+
+
+def shares(row: Row, work: Work, limits: Limits) -> Row:
+    """The limit that counts is the one that the test comes closer to."""
+    runs_per_second = row["avg_ts"] / (row["n_prompt"] + row["n_gen"])
+    reading, computing = work.bytes * runs_per_second, work.flops * runs_per_second
+    share = max(reading / limits.bytes_per_second, computing / limits.flops_per_second)
+    figures = {"gb_per_s": reading / 1e9, "tflop_per_s": computing / 1e12, "share_of_limit": share}
+    return {field: round(figure, 6) for field, figure in figures.items()}
 
 
 def _file_type(source: ModelSource) -> str:

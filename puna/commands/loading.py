@@ -83,6 +83,17 @@ def place(source: "ModelSource", device: str, layers: int) -> str:
     return device
 
 
+def thread_count(threads: int) -> int:
+    from puna.kernels.cpu.host import usable_cores
+
+    return threads if threads > 0 else usable_cores()
+
+
+def note_long_context(model: "Model", context: int) -> None:
+    if context > model.context:
+        terminal.note(f"-c {context} is more than the {model.context} tokens that the model was trained on")
+
+
 def open_named(path: Path | None, repo: str | None, offline: bool) -> "ModelSource":
     from puna.engine.model import open_source
     from puna.models.locate import STARTER
@@ -98,7 +109,7 @@ def load_on(source: "ModelSource", device: str, layers: int, threads: int, step_
     model = load(
         source,
         device=place(source, device, layers),
-        threads=threads if threads > 0 else None,
+        threads=thread_count(threads),
         step_tokens=step_tokens,
         notify=terminal.note,
     )

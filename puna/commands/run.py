@@ -114,10 +114,7 @@ def run(
         chat = model.template is not None if conversation is None else conversation
         if system is not None and not chat:
             raise PunaError("a system message needs a chat template, and cannot go with -no-cnv")
-        if context > model.context:
-            terminal.note(
-                f"-c {context} is more than the {model.context} tokens that the model was trained on"
-            )
+        loading.note_long_context(model, context)
         generation = model.generate(
             _messages(system, text) if chat else text,
             max_tokens=predict if predict >= 0 else None,

@@ -1,20 +1,23 @@
 """The lists and ranges that the benchmarks sweep, as llama-bench writes them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from puna.errors import PunaError
+
+Values = list[str] | None
+"""What was given for one flag, each time that it appeared."""
 
 MAX_VALUES = 10_000
 _RANGE = re.compile(r"(-?[0-9]{1,9})(?:-([0-9]{1,9})(?:([+*])([0-9]{1,9}))?)?")
 
 
-def words(given: Sequence[str] | None, default: str) -> list[str]:
+def words(given: Values, default: str) -> list[str]:
     """A flag may be repeated, and each may hold several values between commas."""
     return [word.strip() for text in given or [default] for word in text.split(",")]
 
 
-def numbers(flag: str, given: Sequence[str] | None, default: str, low: int = 0) -> list[int]:
+def numbers(flag: str, given: Values, default: str, low: int = 0) -> list[int]:
     """A value may also be an inclusive range: a-b, a-b+step or a-b*factor."""
     values: list[int] = []
     for word in words(given, default):

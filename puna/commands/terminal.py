@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CONTROL_BUT_LAYOUT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -21,6 +23,33 @@ def show(text: str) -> None:
         text = _CONTROL_BUT_LAYOUT.sub(_spelled, text.replace("\r", ""))
     sys.stdout.write(text)
     sys.stdout.flush()
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
+    """Yield a function that counts one unit of work and shows its output. A terminal also gets a bar."""
+    if not sys.stderr.isatty():
+        yield show
+        return
+
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress, TextColumn
+
+    columns = (*Progress.get_default_columns(), TextColumn("{task.fields[latest]}"))
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    task = bar.add_task(title, total=total, latest="")
+    held: list[str] = []  # until the bar, which would overwrite it, has gone
+
+    def advance(output: str) -> None:
+        (held.append if sys.stdout.isatty() else show)(output)
+        bar.update(task, advance=1, latest=escape(output.splitlines()[-1][:30]))
+
+    try:
+        with bar:
+            yield advance
+    finally:
+        show("".join(held))
 
 
 def _spelled(match: re.Match[str]) -> str:

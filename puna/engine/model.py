@@ -34,6 +34,7 @@ class Model:
         self.source = source
         self.tokenizer = tokenizer
         self.runner = runner
+        self.step_tokens = step_tokens
         self.context = runner.architecture.context
         """The length that the model was trained on."""
         self.device = f"{runner.backend.name} ({runner.backend.description})"

@@ -46,7 +46,7 @@ class BatchedTest(NamedTuple):
         return self.prompt_tokens + self.sequences * self.generated
 
 
-def prompt_steps(
+def _prompt_steps(
     test: Test, tokens: list[int], pages: list[int], batch: int, micro_batch: int
 ) -> Iterator[Step]:
     """As in llama-bench, the last token of each logical batch gets logits."""
@@ -55,9 +55,16 @@ def prompt_steps(
         yield from chunked([Span(tokens[start : min(start + batch, end)], start, pages, 1)], micro_batch)
 
 
-def generation_steps(test: Test, tokens: list[int], pages: list[int]) -> Iterator[Step]:
+def _generation_steps(test: Test, tokens: list[int], pages: list[int]) -> Iterator[Step]:
     for position in range(test.depth + test.prompt, test.length):
         yield [Span(tokens[position : position + 1], position, pages[: position // PAGE_TOKENS + 1], 1)]
+
+
+def steps_of(test: Test, batch: int, micro_batch: int) -> Iterator[Step]:
+    """The shapes of the steps that are timed, with blanks for tokens and pages."""
+    tokens, pages = [0] * test.length, [0] * pages_for(test.length)
+    yield from _prompt_steps(test, tokens, pages, batch, micro_batch)
+    yield from _generation_steps(test, tokens, pages)
 
 
 def time_test(
@@ -70,22 +77,22 @@ def time_test(
     with runner.pages.leased(pages_for(test.length)) as pages:
         tokens = _random_tokens(model, test.length)
         # No test writes below its depth, so that part of the cache serves every repetition.
-        _run_together(runner, prompt_steps(Test(test.depth, 0), tokens, pages, batch, micro_batch))
-        prompt = list(prompt_steps(test, tokens, pages, batch, micro_batch))
-        runner.prepare(chain(prompt, generation_steps(test, tokens, pages)))
+        _run_together(runner, _prompt_steps(Test(test.depth, 0), tokens, pages, batch, micro_batch))
+        runner.prepare(steps_of(test, batch, micro_batch))
         if warmup:
-            _run_together(runner, chain(prompt, islice(generation_steps(test, tokens, pages), 1)))
+            prompt = _prompt_steps(test, tokens, pages, batch, micro_batch)
+            _run_together(runner, chain(prompt, islice(_generation_steps(test, tokens, pages), 1)))
         samples = []
         for _ in range(repetitions):
             tokens[test.depth :] = _random_tokens(model, test.length)[test.depth :]
-            prompt_ns = _run_together(runner, prompt_steps(test, tokens, pages, batch, micro_batch))
-            samples.append(prompt_ns + _run_singly(runner, generation_steps(test, tokens, pages)))
+            prompt_ns = _run_together(runner, _prompt_steps(test, tokens, pages, batch, micro_batch))
+            samples.append(prompt_ns + _run_singly(runner, _generation_steps(test, tokens, pages)))
         return samples
 
 
-def time_batched_test(model: Model, test: BatchedTest, step_tokens: int) -> tuple[int, int]:
+def time_batched_test(model: Model, test: BatchedTest) -> tuple[int, int]:
     """The nanoseconds for all the prompts, and for all the generation."""
-    runner, length = model.runner, test.prompt + test.generated
+    runner, step_tokens, length = model.runner, model.step_tokens, test.prompt + test.generated
     # Only full pages can be shared. Each sequence computes the rest of a shared prompt again, off the clock.
     common = test.prompt // PAGE_TOKENS if test.shared_prompt else 0
     own = pages_for(length) - common

@@ -1,0 +1,130 @@
+"""`puna batched-bench`, with llama-batched-bench's flags and output."""
+
+import json
+from itertools import product
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from puna.commands import loading, options, sweeps, terminal
+from puna.errors import PunaError
+
+if TYPE_CHECKING:
+    from puna.engine.timing import BatchedTest
+
+WARMUP_TOKENS = 16
+
+_COLUMNS = {
+    # field: heading, width, precision
+    "pp": ("PP", 5, ".0f"),
+    "tg": ("TG", 6, ".0f"),
+    "pl": ("B", 4, ".0f"),
+    "n_kv": ("N_KV", 6, ".0f"),
+    "t_pp": ("T_PP s", 8, ".3f"),
+    "speed_pp": ("S_PP t/s", 8, ".2f"),
+    "t_tg": ("T_TG s", 8, ".3f"),
+    "speed_tg": ("S_TG t/s", 8, ".2f"),
+    "t": ("T s", 8, ".3f"),
+    "speed": ("S t/s", 8, ".2f"),
+}
+
+
+def batched_bench(
+    path: options.ModelPath = None,
+    repo: options.Repo = None,
+    offline: options.Offline = False,
+    prompts: Annotated[
+        sweeps.Values, typer.Option("-npp", metavar="N", help="Prompt tokens a sequence. Default: 512.")
+    ] = None,
+    generated: Annotated[
+        sweeps.Values, typer.Option("-ntg", metavar="N", help="Generated tokens a sequence. Default: 128.")
+    ] = None,
+    sequences: Annotated[
+        sweeps.Values, typer.Option("-npl", metavar="N", help="Sequences. Default: 1,2,4,8.")
+    ] = None,
+    shared: Annotated[bool, typer.Option("-pps", help="The sequences share one prompt.")] = False,
+    separate: Annotated[bool, typer.Option("-tgs", help="The sequences generate one after another.")] = False,
+    context: Annotated[
+        int,
+        typer.Option(
+            "-c", "--ctx-size", min=0, metavar="N", help="Skip cases with more tokens; 0 is no limit."
+        ),
+    ] = 0,
+    output: Annotated[str, typer.Option("--output-format", metavar="md|jsonl")] = "md",
+    device: loading.Device = "auto",
+    gpu_layers: loading.GpuLayers = "auto",
+    threads: loading.Threads = -1,
+    batch: loading.Batch = 2048,
+    micro_batch: loading.MicroBatch = 512,
+    flash: loading.FlashAttention = "auto",
+    key_type: loading.KeyType = "f16",
+    value_type: loading.ValueType = "f16",
+    _always_unified: Annotated[bool, typer.Option("-kvu", "--kv-unified", hidden=True)] = False,
+) -> None:
+    """Time many sequences that generate together.
+
+    -npp, -ntg and -npl take lists (1,2,4) and ranges (1-64*2), and all combinations run.
+    """
+    from puna.engine.timing import BatchedTest, time_batched_test
+
+    if output not in ("md", "jsonl"):
+        raise PunaError(f"unknown output format {output!r}; use md or jsonl")
+    loading.check_attention(flash, key_type, value_type)
+    layers = loading.gpu_layers(gpu_layers)
+    sizes = product(
+        sweeps.numbers("-npp", prompts, "512"),
+        sweeps.numbers("-ntg", generated, "128"),
+        sweeps.numbers("-npl", sequences, "1,2,4,8", low=1),
+    )
+    tests = _fitting([BatchedTest(*size, shared, separate) for size in sizes], context)
+    settings = {
+        "n_kv_max": context or max(test.total_tokens for test in tests),
+        "n_batch": batch,
+        "n_ubatch": micro_batch,
+        "flash_attn": loading.flash_attention(flash),
+        "is_pp_shared": int(shared),
+        "n_gpu_layers": layers,
+        **dict.fromkeys(("n_threads", "n_threads_batch"), loading.thread_count(threads)),
+    }
+    source = loading.open_named(path, repo, offline)
+    with loading.load_on(source, device, layers, threads, min(batch, micro_batch)) as model:
+        time_batched_test(model, BatchedTest(WARMUP_TOKENS, 0, 1))
+        if output == "md":
+            _print_row([f"{heading:>{width}}" for heading, width, _ in _COLUMNS.values()])
+            print("|" + "|".join("-" * (width + 2) for _, width, _ in _COLUMNS.values()) + "|")
+        for test in tests:
+            row = _result(test, *time_batched_test(model, test))
+            if output == "md":
+                _print_row([f"{row[field]:{width}{spec}}" for field, (_, width, spec) in _COLUMNS.items()])
+            else:
+                print(json.dumps(settings | row), flush=True)
+
+
+def _fitting(tests: list["BatchedTest"], context: int) -> list["BatchedTest"]:
+    fitting = [test for test in tests if not context or test.total_tokens <= context]
+    if not fitting:
+        raise PunaError(
+            f"no case fits in -c {context}; the smallest has {min(t.total_tokens for t in tests)}"
+        )
+    if len(fitting) < len(tests):
+        terminal.note(
+            f"Skipping {len(tests) - len(fitting)} of {len(tests)} cases, which exceed -c {context}"
+        )
+    return fitting
+
+
+def _result(test: "BatchedTest", prompt_ns: int, generation_ns: int) -> dict[str, float]:
+    row: dict[str, float] = {"pp": test.prompt, "tg": test.generated, "pl": test.sequences}
+    row["n_kv"] = test.total_tokens
+    for suffix, tokens, nanoseconds in (
+        ("_pp", test.prompt_tokens, prompt_ns),
+        ("_tg", test.sequences * test.generated, generation_ns),
+        ("", test.total_tokens, prompt_ns + generation_ns),
+    ):
+        row[f"t{suffix}"] = nanoseconds / 1e9
+        row[f"speed{suffix}"] = round(tokens * 1e9 / nanoseconds, 6) if tokens else 0.0
+    return row
+
+
+def _print_row(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,0 +1,108 @@
+"""`puna perplexity`, with llama-perplexity's flags, chunks and files."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from puna.commands import loading, options, terminal
+from puna.errors import PunaError
+
+if TYPE_CHECKING:
+    from puna.engine.perplexity import Scores
+
+DEFAULT_CONTEXT = 512
+
+
+def perplexity(
+    path: options.ModelPath = None,
+    repo: options.Repo = None,
+    offline: options.Offline = False,
+    file: Annotated[
+        Path | None, typer.Option("-f", "--file", metavar="FILE", help="The text to score.")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option("-c", "--ctx-size", metavar="N", help="Tokens in a chunk. Default: 512.")
+    ] = None,
+    limit: Annotated[
+        int, typer.Option("--chunks", min=-1, metavar="N", help="The most chunks to score; -1 is all.")
+    ] = -1,
+    base_path: Annotated[
+        Path | None,
+        typer.Option(
+            "--kl-divergence-base",
+            "--save-all-logits",
+            metavar="FILE",
+            help="Write the predictions to this file.",
+        ),
+    ] = None,
+    compare: Annotated[
+        bool, typer.Option("--kl-divergence", help="Read that file instead, and compare the model with it.")
+    ] = False,
+    device: loading.Device = "auto",
+    gpu_layers: loading.GpuLayers = "auto",
+    threads: loading.Threads = -1,
+    batch: loading.Batch = 2048,
+    micro_batch: loading.MicroBatch = 512,
+    flash: loading.FlashAttention = "auto",
+    key_type: loading.KeyType = "f16",
+    value_type: loading.ValueType = "f16",
+) -> None:
+    """Measure how well a model predicts a text, or how far it is from another model."""
+    from puna.engine.logits_file import read_base, writing_base
+    from puna.engine.perplexity import cut_into_chunks, score_chunks
+
+    loading.check_attention(flash, key_type, value_type)
+    layers = loading.gpu_layers(gpu_layers)
+    if compare and base_path is None:
+        raise PunaError("--kl-divergence needs --kl-divergence-base FILE, written from the base model")
+    if limit == 0:
+        raise PunaError("--chunks should be at least 1, or -1 for all")
+    text = "" if compare else _read_text(file)
+    source = loading.open_named(path, repo, offline)
+    with ExitStack() as stack:
+        model = stack.enter_context(loading.load_on(source, device, layers, threads, min(batch, micro_batch)))
+        vocabulary, base, save = model.tokenizer.size, None, None
+        if compare and base_path:
+            chunks, base = read_base(base_path, vocabulary)
+            if context not in (None, chunks.shape[1]):
+                raise PunaError(f"{base_path}: written with -c {chunks.shape[1]}, not {context}")
+            if file is not None:
+                terminal.note(f"The text comes from {base_path}, so {file} is not read")
+        else:
+            chunks = cut_into_chunks(model, text, DEFAULT_CONTEXT if context is None else context)
+        chunks = chunks[:limit] if limit > 0 else chunks
+        loading.note_long_context(model, chunks.shape[1])
+        if base_path and not compare:
+            save = stack.enter_context(writing_base(base_path, chunks, vocabulary))
+        started = perf_counter()
+        _report(score_chunks(model, chunks, base, save), len(chunks), compare)
+        seconds = perf_counter() - started
+        terminal.note(f"{len(chunks)} chunks of {chunks.shape[1]} tokens, {chunks.size / seconds:,.1f} t/s")
+
+
+def _read_text(file: Path | None) -> str:
+    """Only the last LF goes, as in llama-perplexity, or the two programs' figures would not compare."""
+    if (text := options.read_prompt(None, None, file)) is None:
+        raise PunaError("give the text to score with -f FILE")
+    for sign, name in (text.startswith("\ufeff"), "a byte order mark"), ("\r\n" in text, "CRLF line ends"):
+        if sign:
+            terminal.note(f"{file} has {name}, which will be scored as text, as in llama-perplexity")
+    return text.removesuffix("\n")
+
+
+def _report(chunks: Iterator["Scores"], count: int, compare: bool) -> None:
+    import numpy as np
+
+    from puna.commands import perplexity_report as report
+
+    running = report.running_comparison if compare else report.running_perplexity
+    parts = []
+    with terminal.progress("Scoring", count) as advance:
+        for part in chunks:
+            parts.append(part)
+            advance(running(len(parts), scores := np.concatenate(parts)))
+    terminal.show(report.final_comparison(scores) if compare else report.final_perplexity(scores))
