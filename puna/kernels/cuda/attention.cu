@@ -1,20 +1,20 @@
-// Causal attention over the paged cache, on a grid of (KV heads, splits, row tiles).
+// Causal attention over the paged cache, a block for each KV head, split and tile of rows.
 //
 // A row is one query head of one token, so the heads that share a KV head share a pass over it. For prompts
-// the warps of a block take different rows, and the tensor cores are the limit. When GENERATING there are
-// few rows, so the warps take different keys, and reading the cache is the limit; the block also adds the
+// the warps of a block take different rows, and the tensor cores are the limit. With FEW_ROWS
+// they take different keys, and reading the cache is the limit. When GENERATING, the block also adds the
 // new token to the cache, and starts reading the old ones before the previous kernel has ended.
 //
 // Long contexts are split over blocks, and the last to finish merges the parts in order. The grid does not
 // depend on the lengths: blocks that have no rows or no keys leave.
 //
 // Shared memory: [queries][SLOTS tiles, keys and values by turns], all as squares (cache.cuh).
-// Defines: GENERATING, WARPS, SLOTS, RESIDENT (blocks an SM), and those of the headers.
+// Defines: FEW_ROWS, GENERATING, WARPS, SLOTS, RESIDENT (blocks an SM), and those of the headers.
 #include "softmax.cuh"
 
-constexpr int THREADS = WARPS * 32, ROWS = GENERATING ? 16 : WARPS * 16;
-constexpr int TILE = GENERATING ? WARPS * KEYS_A_WARP : KEYS_A_WARP, TILE_BYTES = TILE * HEAD * 2;
-constexpr int FEWEST_TILES = GENERATING ? 2 : 8;  // in a split: with fewer, merging costs more than it saves
+constexpr int THREADS = WARPS * 32, ROWS = FEW_ROWS ? 16 : WARPS * 16;
+constexpr int TILE = FEW_ROWS ? WARPS * KEYS_A_WARP : KEYS_A_WARP, TILE_BYTES = TILE * HEAD * 2;
+constexpr int FEWEST_TILES = FEW_ROWS ? 2 : 8;  // in a split: with fewer, merging costs more than it saves
 static_assert(TILE % PAGE == 0);
 
 // The rows and keys of one block.
@@ -24,16 +24,19 @@ struct Work {
   int first_row, rows;              // within the sequence
   int begin, end;                   // keys
   int splits;                       // that have keys
+  int kv_head, split, row_tile;
 
   int token(int row) const { return first_token + (first_row + row) / GROUP; }
   int position(int row) const { return first_position + (first_row + row) / GROUP; }
-  int head(int row) const { return blockIdx.x * GROUP + (first_row + row) % GROUP; }
-  bool idle() const { return rows <= 0 || blockIdx.y >= splits; }
+  int head(int row) const { return kv_head * GROUP + (first_row + row) % GROUP; }
+  bool idle() const { return rows <= 0 || split >= splits; }
 };
 
-inline Work find_work(const Step& step) {
+inline Work find_work(const Attention& a) {
+  const Step& step = a.step;
   // Later rows see more keys, so they go first.
-  const int row_tile = gridDim.z - 1 - blockIdx.z;
+  const int row_tile = a.row_tiles - 1 - blockIdx.x / (a.kv_heads * a.splits);
+  if (row_tile < 0) return {};
   const auto first_tile = [&](int sequence) {
     return GENERATING ? sequence * ceil_div(GROUP, ROWS) : step.query_starts[sequence] * GROUP / ROWS + sequence;
   };
@@ -43,15 +46,22 @@ inline Work find_work(const Step& step) {
     (first_tile(middle) <= row_tile ? sequence : past) = middle;
   }
   Work work{step.pages + step.table_starts[sequence], step.query_starts[sequence]};
+  work.kv_head = blockIdx.x % a.kv_heads, work.split = blockIdx.x / a.kv_heads % a.splits, work.row_tile = row_tile;
   const int tokens = step.query_starts[sequence + 1] - work.first_token;
   work.first_position = step.lengths[sequence] - tokens;
   work.first_row = (row_tile - first_tile(sequence)) * ROWS;
   work.rows = min(ROWS, tokens * GROUP - work.first_row);
   const int keys = work.position(work.rows - 1) + 1;
-  const int share = max(FEWEST_TILES, ceil_div(ceil_div(keys, TILE), gridDim.y)) * TILE;
+  const int share = max(FEWEST_TILES, ceil_div(ceil_div(keys, TILE), a.splits)) * TILE;
   work.splits = ceil_div(keys, share);
-  work.begin = blockIdx.y * share, work.end = min(keys, work.begin + share);
+  work.begin = work.split * share, work.end = min(keys, work.begin + share);
   return work;
+}
+
+// The row of a page that holds this thread's 16 bytes, of those from `first` on.
+inline int row_of_piece(u32 first) {
+  const u32 square_row = THREADS % HEAD ? (first + threadIdx.x) / HEAD : first / HEAD + threadIdx.x / HEAD;
+  return square_row * 8 + threadIdx.x % 8;
 }
 
 // Starts copying the `turn`-th of the block's tiles. Positions past the end become zeros, because what the
@@ -61,19 +71,23 @@ inline void fetch(const Attention& a, const Work& work, u8* ring, int turn) {
   for (int page = 0; page < TILE / PAGE; page++) {
     const int tile_start = work.begin + turn / 2 * TILE, start = tile_start + page * PAGE;
     if (tile_start >= work.end) break;
-    const u8* from = page_of(a, work.table, min(start, work.end - 1), blockIdx.x, turn % 2);
+    const u8* from = page_of(a, work.table, min(start, work.end - 1), work.kv_head, turn % 2);
     u8* to = ring + turn % SLOTS * TILE_BYTES + page * PAGE_BYTES;
 #pragma unroll
     for (int first = 0; first < PAGE_BYTES / 16; first += THREADS) {
-      const int piece = first + threadIdx.x, position = start + piece / HEAD * 8 + piece % 8;
+      const int piece = first + threadIdx.x, row = row_of_piece(first);
       if (PAGE_BYTES / 16 % THREADS != 0 && piece >= PAGE_BYTES / 16) break;
-      if (!GENERATING || position != work.first_position) copy_async(to + piece * 16, from + piece * 16, position < work.end);
+      if (!GENERATING || row != work.first_position - start) copy_async(to + piece * 16, from + piece * 16, row < work.end - start);
     }
   }
   commit_copies();
 }
 
-// Rotates and scales the block's queries. Rows past the last are zeros.
+inline void put_query(const Attention& a, u8* queries, int row, int element, float4 rotated) {
+  *(uint2*)(queries + square_offset(row, element)) = pack_halves(rotated * (a.scale * 1.44269504f));
+}
+
+// A prompt's queries. Rows past the last are zeros.
 inline void load_queries(const Attention& a, const Work& work, u8* queries) {
   // Eight rows by 16 elements a warp, which is whole sectors of global memory and whole squares of shared.
   constexpr int PIECES = ROWS / 8 * (HEAD / 16), EACH = ceil_div(PIECES, WARPS), BATCH = lesser(EACH, 8);
@@ -87,38 +101,60 @@ inline void load_queries(const Attention& a, const Work& work, u8* queries) {
     }
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
-      const float4 query = Rotation(a, work.position(row(i)), element(i))(values[i]) * (a.scale * 1.44269504f);
-      if (row(i) < ROWS) *(uint2*)(queries + square_offset(row(i), element(i))) = pack_halves(query);
+      if (row(i) < ROWS) put_query(a, queries, row(i), element(i), Rotation(a, work.position(row(i)), element(i))(values[i]));
     }
   }
 }
 
+// The queries, key and value of a generated token. All else is done while the previous kernel still runs, so
+// that one trip to L2 is all that follows it. The first HEAD / 4 threads return the entry that they appended.
+inline Entry load_token(const Attention& a, const Work& work, u8* queries, bool appends) {
+  constexpr int LINES = THREADS / (HEAD / 4), EACH = ceil_div(lesser(GROUP, ROWS), LINES);
+  const int line = threadIdx.x / (HEAD / 4), element = threadIdx.x % (HEAD / 4) * 4;
+  const auto has_row = [&](int i) { return line < LINES && line + i * LINES < work.rows; };
+  Rotation rotation(a, work.first_position, element);
+  pin(rotation.sines), pin(rotation.cosines);
+  u8* page = page_of(a, work.table, work.first_position, work.kv_head, KEYS);
+  for (int row = work.rows + line; line < LINES && row < ROWS; row += LINES) put_query(a, queries, row, element, {});
+
+  await_predecessor();
+  float4 values[EACH];
+#pragma unroll
+  for (int i = 0; i < EACH; i++) values[i] = load_qkv(a, work.first_token, work.head(has_row(i) ? line + i * LINES : 0), element);
+  const Entry entry = Entry::load(a, work.first_token, work.kv_head, element, rotation);
+#pragma unroll
+  for (int i = 0; i < EACH; i++)
+    if (has_row(i)) put_query(a, queries, line + i * LINES, element, rotation(values[i]));
+  if (appends && work.first_row == 0) entry.store(page, work.first_position, element);
+  return entry;
+}
+
 // The matmul that follows reads the rows of padding tokens too.
-inline void clear_padding(const Attention& a) {
-  for (int token = a.step.counts[0] + blockIdx.z; token < a.tokens; token += gridDim.z)
-    for (int i = threadIdx.x; i < GROUP * HEAD; i += THREADS) a.out[size_t(token) * a.out_stride + blockIdx.x * GROUP * HEAD + i] = 0;
+inline void clear_padding(const Attention& a, int tokens) {
+  for (int token = tokens + blockIdx.x; token < a.tokens; token += gridDim.x)
+    for (int i = threadIdx.x * 4; i < a.out_stride; i += THREADS * 4) *(float4*)(a.out + size_t(token) * a.out_stride + i) = {};
 }
 
 // Brings the warps' results together, and then those of the splits.
 inline void finish(const Attention& a, const Work& work, const Softmax& softmax, float* shared, int warp) {
   constexpr int SPLIT_FLOATS = ROWS * PARTIAL_FLOATS;
-  const int tile = blockIdx.z * gridDim.x + blockIdx.x;
+  const int tile = work.row_tile * a.kv_heads + work.kv_head;
   const bool split = work.splits > 1;
-  const auto parked = [&](int part, int row) { return a.parked + (size_t(tile) * gridDim.y + part) * SPLIT_FLOATS + row * PARTIAL_FLOATS; };
+  const auto parked = [&](int part, int row) { return a.parked + (size_t(tile) * a.splits + part) * SPLIT_FLOATS + row * PARTIAL_FLOATS; };
   const auto result = [&](int row) { return a.out + size_t(work.token(row)) * a.out_stride + work.head(row) * HEAD; };
-  const auto block_result = [&](int row) { return split ? parked(blockIdx.y, row) : result(row); };
+  const auto block_result = [&](int row) { return split ? parked(work.split, row) : result(row); };
   const auto for_each_quad = [&](auto body) {
     for (int i = threadIdx.x * 4; i < work.rows * HEAD; i += THREADS * 4) body(i / HEAD, i % HEAD);
   };
 
-  if (GENERATING) __syncthreads();  // `shared` was the ring
+  if (FEW_ROWS) __syncthreads();  // `shared` was the ring
 #pragma unroll
   for (int side = 0; side < 2; side++) {
-    const int row = (GENERATING ? 0 : warp * 16) + side * 8 + lane_id() / 4;
-    float* to = GENERATING ? shared + warp * SPLIT_FLOATS + row * PARTIAL_FLOATS : block_result(row);
-    softmax.write(row < work.rows ? to : nullptr, side, GENERATING || split);
+    const int row = (FEW_ROWS ? 0 : warp * 16) + side * 8 + lane_id() / 4;
+    float* to = FEW_ROWS ? shared + warp * SPLIT_FLOATS + row * PARTIAL_FLOATS : block_result(row);
+    softmax.write(row < work.rows ? to : nullptr, side, FEW_ROWS || split);
   }
-  if (GENERATING) {
+  if (FEW_ROWS) {
     __syncthreads();
     for_each_quad([&](int row, int element) {
       merge<false>(block_result(row), split, shared + row * PARTIAL_FLOATS, WARPS, SPLIT_FLOATS, element);
@@ -135,10 +171,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
   u8* ring = queries + ROWS * HEAD * 2;
   release_successor();
   const int warp = warp_id();
-  const Work work = find_work(a.step);
+  const Work work = find_work(a);
+  const int tokens = a.step.counts[0];
   if (work.idle()) {
     await_predecessor();
-    if (blockIdx.y == 0) clear_padding(a);
+    clear_padding(a, tokens);
     return;
   }
 
@@ -148,18 +185,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
   const int element = threadIdx.x * 4;
   const bool appends = GENERATING && work.end > work.first_position && element < HEAD;
   Entry entry;
-  if (GENERATING) {
-    const Rotation rotation(a, work.first_position, element % HEAD);
-    u8* page = page_of(a, work.table, work.first_position, blockIdx.x, KEYS);
-    await_predecessor();
-    if (appends) entry = Entry::load(a, work.first_token, blockIdx.x, element, rotation);
-    load_queries(a, work, queries);
-    if (appends && work.first_row == 0) entry.store(page, work.first_position, element);
-  } else {
-    load_queries(a, work, queries);
-  }
+  if constexpr (GENERATING) entry = load_token(a, work, queries, appends);
+  else load_queries(a, work, queries);
 
-  const int first_row = GENERATING ? 0 : warp * 16, first_key = GENERATING ? warp * KEYS_A_WARP : 0;
+  const int first_row = FEW_ROWS ? 0 : warp * 16, first_key = FEW_ROWS ? warp * KEYS_A_WARP : 0;
   const u8* own_queries = queries + (WGMMA_ATTENTION ? first_row / 64 * 64 : first_row) * HEAD * 2;
   Softmax softmax;
   for (int start = work.begin, turn = 0; start < work.end; start += TILE) {
@@ -184,5 +213,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
     softmax.add_values(next_tile(VALUES));
   }
   finish(a, work, softmax, (float*)ring, warp);
-  if (blockIdx.y == 0) clear_padding(a);
+  clear_padding(a, tokens);
 }

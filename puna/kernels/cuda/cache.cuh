@@ -21,7 +21,7 @@ struct Attention {
   const u32* turns;  // for each pair of a head: the angle that a position adds, in 2^-32 of a circle
   float* parked;
   u32* arrivals;
-  int tokens, kv_heads, qkv_stride, out_stride;
+  int tokens, kv_heads, qkv_stride, out_stride, row_tiles, splits;
   float scale;
 };
 

@@ -24,6 +24,15 @@ class Device:
     def has_wgmma(self) -> bool:
         return self.arch == 90
 
+    @property
+    def lockstep_blocks(self) -> int:
+        """The least grid for kernels that overlap, two to an SM, even if some of its blocks have no work.
+
+        A new block goes wherever there is room. Only while every kernel has one on every SM is that room
+        never beside a block of its own kernel, where the pair would finish late and hold up all the rest.
+        """
+        return self.sm_count if self.arch >= 90 else 0
+
     def shared_budget(self, resident: int) -> int:
         """Dynamic shared memory for each of `resident` blocks on an SM.
 

@@ -20,14 +20,18 @@ struct UnitStream {
   Barrier* landed;
   RingPosition position;
 
+  // One copy a warp in flight keeps the memory busy. More would only lengthen its queues, in which the
+  // loads and stores of the kernel that is running would then wait.
   void start() {
     if constexpr (RING_BYTES) {
-      if (lane_id() < AHEAD) {
-        landed[lane_id()].init(1);
-        publish_shared();
-        fetch(lane_id(), lane_id());
-      }
+      if (lane_id() < AHEAD) landed[lane_id()].init(1);
+      publish_shared();
       __syncwarp();
+#pragma unroll 1
+      for (int slot = 0; slot < min(AHEAD, count); slot++) {
+        if (slot > 0) landed[slot - 1].await(0);
+        if (lane_id() == 0) fetch(slot, slot);
+      }
     } else {
       for (int i = 0; i < min(AHEAD, count); i++) prefetch_unit<Unit>(units + i * Unit::BYTES);
     }
@@ -76,7 +80,7 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   const int warp = warp_id(), block = blockIdx.x - part.first_block;
   const int first_tile = part.tiles * block / part.blocks;
   const int tiles = part.tiles * (block + 1) / part.blocks - first_tile;
-  const int row_units = ceil_div(m.columns, Unit::COLUMNS);
+  const int row_units = ceil_div(K, Unit::COLUMNS);
   const auto first_unit = [&](int of_warp) { return tiles * row_units * of_warp / WARPS; };
   const int begin = first_unit(warp), end = first_unit(warp + 1);
 
@@ -85,14 +89,11 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   stream.start();
   memory += WARPS * RING_BYTES;
   const Slices slices = SELF_STAGED ? Slices{memory} : staged_tile(m, 0);
-  float* tile_sums = (float*)(memory + (SELF_STAGED ? padded_columns(m) / 32 * Slices::BYTES : 0));
+  float* tile_sums = (float*)(memory + (SELF_STAGED ? PADDED_K / 32 * Slices::BYTES : 0));
 
-  // Result i is a pair of rows, i % 8, for token i / 8 % TOKENS, in tile i / (8 * TOKENS).
-  const int results = tiles * TOKENS * 8, token = threadIdx.x / 8 % TOKENS;
-  const auto output = [&](int i) { return Output(m, part, token, (first_tile + i / (8 * TOKENS)) * 16 + i % 8 * 2); };
+  const int token = threadIdx.x / 8 % TOKENS;  // whose results this thread delivers
 
   await_predecessor();
-  float2 previous = threadIdx.x < results ? output(threadIdx.x).previous() : float2{};
   float factor = SELF_STAGED ? 0 : __ldcg(m.token_factors + token);
   if constexpr (SELF_STAGED) {
     constexpr int IN_FLIGHT = (NORMALIZE ? 32 : 64) / WARPS;
@@ -115,9 +116,8 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   }
   __syncthreads();
 
-  for (int i = threadIdx.x; i < results; i += WARPS * 32) {
+  for (int i = threadIdx.x; i < tiles * TOKENS * 8; i += WARPS * 32) {
     const int tile = i / (8 * TOKENS);
-    if (i != threadIdx.x) previous = output(i).previous();
     float2 total = {};
 #pragma unroll
     for (int w = 0; w < WARPS; w++) {
@@ -125,7 +125,7 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
       const float2 sums = ((const float2*)tile_sums)[w * TOKENS * 8 + i];
       total.x += sums.x, total.y += sums.y;
     }
-    output(i).finish(previous, total.x * factor, total.y * factor);
+    finish_pair(m, part, token, (first_tile + tile) * 16 + i % 8 * 2, total.x * factor, total.y * factor);
   }
 }
 

@@ -83,8 +83,8 @@ struct Q4_K {
   // Six bits each. Groups 4 to 7 have their low four in h.w, and their high two above those of groups 0 to 3.
   static Scale scale(const u8* header, int group) {
     const uint4 h = *(const uint4*)header;
-    const u32 scales = group & 4 ? h.w & 0x0f0f0f0f | h.y >> 2 & 0x30303030 : h.y & 0x3f3f3f3f;
-    const u32 minima = group & 4 ? h.w >> 4 & 0x0f0f0f0f | h.z >> 2 & 0x30303030 : h.z & 0x3f3f3f3f;
+    const u32 shift = group / 2 & 2, own = group & 4 ? 0x30303030 : 0x3f3f3f3f, extra = own ^ 0x3f3f3f3f;
+    const u32 scales = h.y >> shift & own | h.w & extra, minima = h.z >> shift & own | h.w >> 4 & extra;
     const auto times = [&](float factor, u32 bytes) {  // the byte, in the mantissa of 2^23
       return fmaf(__uint_as_float(__byte_perm(0x4b000000, bytes, 0x3004 | group & 3)), factor, -8388608.f * factor);
     };

@@ -1,6 +1,6 @@
 // What all matmul kernels share: their arguments, reading the activations, and writing the results.
 //
-// Defines: UNITS, the unit type of each part; NORMALIZE; ENDING; TOKENS, the tokens in a tile.
+// Defines: UNITS, the unit type of each part; K, the columns; NORMALIZE; ENDING; TOKENS, the tokens in a tile.
 #pragma once
 #include "unit.cuh"
 
@@ -21,7 +21,7 @@ struct Matmul {
   float* token_factors;  // by which the products of `staged` are still to be multiplied
   float* parked;
   u32* arrivals;
-  int tokens, columns, x_stride, out_stride;
+  int tokens, x_stride, out_stride;
   float epsilon;
 };
 
@@ -35,24 +35,25 @@ inline void with_own_part(const Part* parts, Body body) {
 }
 
 // Staged rows are padded with zeros to whole units of any format.
-inline int padded_columns(const Matmul& m) { return ceil_div(m.columns, 256) * 256; }
+constexpr int PADDED_K = ceil_div(K, 256) * 256;
 
 // Four activations and their norm weights. Loading is apart from use, so that many loads can be in flight.
 struct Input {
   float4 x, weight;
 
+  template <bool MAY_OVERHANG = true>
   static Input load(const Matmul& m, int token, int column) {
-    if (column >= m.columns) return {};
+    if (MAY_OVERHANG && column >= K) return {};
     Input input{__ldcg((const float4*)(m.x + size_t(token) * m.x_stride + column))};
     if (NORMALIZE) input.weight = __ldg((const float4*)(m.norm + column));
     return input;
   }
 
-  float4 weighted(const Matmul& m, int column, float& squares) {
-    if (m.columns % 4 != 0) {
-      if (column + 1 >= m.columns) x.y = weight.y = 0;
-      if (column + 2 >= m.columns) x.z = weight.z = 0;
-      if (column + 3 >= m.columns) x.w = weight.w = 0;
+  float4 weighted(int column, float& squares) {
+    if (K % 4 != 0) {
+      if (column + 1 >= K) x.y = weight.y = 0;
+      if (column + 2 >= K) x.z = weight.z = 0;
+      if (column + 3 >= K) x.w = weight.w = 0;
     }
     if (!NORMALIZE) return x;
     squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
@@ -68,7 +69,7 @@ inline float peak(float so_far, float4 v) {
 
 // The norm's division is linear, so it waits until after the product.
 inline float norm_factor(const Matmul& m, float squares) {
-  return NORMALIZE ? rsqrtf(squares / m.columns + m.epsilon) : 1.f;
+  return NORMALIZE ? rsqrtf(squares * (1.f / K) + m.epsilon) : 1.f;
 }
 
 // Every thread of the block gets the result. A kernel calls this once for each kind of Combine.
@@ -93,19 +94,11 @@ enum Ending {
 
 inline float gated(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
 
-// Where one token's results for an even row and the next one go.
-struct Output {
-  float* at;
-
-  Output(const Matmul& m, const Part& part, int token, int row)
-      : at(part.out + size_t(token) * m.out_stride + (ENDING == GATE_PAIRS ? row / 2 : row)) {}
-
-  float2 previous() const { return ENDING == ADD || ENDING == GATE_STORED ? __ldcg((float2*)at) : float2{}; }
-
-  void finish(float2 previous, float even, float odd) const {
-    if (ENDING == STORE) *(float2*)at = {even, odd};
-    if (ENDING == ADD) *(float2*)at = {previous.x + even, previous.y + odd};
-    if (ENDING == GATE_PAIRS) *at = gated(even, odd);
-    if (ENDING == GATE_STORED) *(float2*)at = {gated(previous.x, even), gated(previous.y, odd)};
-  }
-};
+// Delivers one token's results for an even row and the next one.
+inline void finish_pair(const Matmul& m, const Part& part, int token, int row, float even, float odd) {
+  float* at = part.out + size_t(token) * m.out_stride + (ENDING == GATE_PAIRS ? row / 2 : row);
+  if (ENDING == STORE) *(float2*)at = {even, odd};
+  if (ENDING == ADD) add_in_memory(at, even, odd);
+  if (ENDING == GATE_PAIRS) *at = gated(even, odd);
+  if (ENDING == GATE_STORED) *(float2*)at = {gated(__ldcg(at), even), gated(__ldcg(at + 1), odd)};
+}

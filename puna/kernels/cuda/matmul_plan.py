@@ -11,6 +11,8 @@ Ending = Literal["STORE", "ADD", "GATE_PAIRS", "GATE_STORED"]
 """What happens to the product; matmul.cuh has the meanings."""
 
 FEW_TOKENS = 8
+BLOCKS = 1
+SELF = 0.45
 FEW_TOKENS_WARPS = 8
 FEW_TOKENS_RESIDENT = 2
 """The second block of an SM belongs to the next kernel, which is already fetching its weights."""
@@ -40,6 +42,7 @@ class Product(NamedTuple):
             ARCH=device.arch,
             UNITS=",".join(unit_type(format) for format, _ in self.parts),
             QUANTIZED_WEIGHTS=self.quantized,
+            K=self.columns,
             NORMALIZE=self.normalize,
             ENDING=self.ending,
             TOKENS=tile_tokens,
@@ -135,6 +138,7 @@ def _plan_few_tokens(device: Device, product: Product) -> MatmulPlan:
     tiles = [count for _, count in product.parts]
     costs = [count * format.byte_count(16 * 256) for format, count in product.parts]
     shares = apportion(device.sm_count * (1 if bulk_copies else 2), costs, tiles)
+    shares[-1] += max(0, device.lockstep_blocks - sum(shares))
 
     tile_bytes = tokens * 16 * 4
     most_tiles = budget // 6 // tile_bytes - warps  # so that the sums leave room for the rest
@@ -143,13 +147,13 @@ def _plan_few_tokens(device: Device, product: Product) -> MatmulPlan:
 
     # Every block staging the activations for itself saves a launch, until that crowds out the weights.
     staged_bytes = product.slices_bytes(tokens, product.columns)
-    self_staged = staged_bytes <= budget * (0.45 if bulk_copies else 0.8)
+    self_staged = staged_bytes <= budget * (SELF if bulk_copies else 0.8)
     shared += staged_bytes * self_staged
-    ring_bytes = (budget - shared) // warps // product.unit_bytes * product.unit_bytes * bulk_copies
+    ring_bytes = (budget - shared) // warps // 128 * 128 * bulk_copies
 
     defines = {"WARPS": warps, "RESIDENT": FEW_TOKENS_RESIDENT, "RING_BYTES": ring_bytes, "SELF_STAGED": self_staged}
     program = product.program("few_tokens.cu", device, tokens, **defines)
-    stage = Kernel(program, "stage", (tokens, 1, 1), 512)
+    stage = Kernel(program, "stage", (tokens, 1, 1), 256)
     matmul = Kernel(program, "matmul", (sum(shares), 1, 1), warps * 32, shared + warps * ring_bytes)
     plan = Plan((matmul,) if self_staged else (stage, matmul), 0, 0)
     return MatmulPlan(plan, tuple(map(Share, shares)), 0 if self_staged else staged_bytes)
@@ -160,7 +164,7 @@ def _plan_mma(device: Device, product: Product) -> MatmulPlan:
     shared = 2 * product.slices_bytes(tile, 256) // (1 if product.quantized else 2)
     resident = 2 if shared <= device.shared_budget(2) else 1
     program = product.program("mmq_mma.cu", device, tile, WARPS=warps)
-    stage = Kernel(program, "stage", (product.tokens, 1, 1), 512)
+    stage = Kernel(program, "stage", (product.tokens, 1, 1), 256)
     matmul = Kernel(program, "matmul", (resident * device.sm_count, 1, 1), warps * 32, shared)
     staged_bytes = product.slices_bytes(product.tokens, product.columns)
     return _share_tiles(device, product, stage, matmul, warps, staged_bytes)
@@ -168,7 +172,7 @@ def _plan_mma(device: Device, product: Product) -> MatmulPlan:
 
 def wgmma_shape(tile: int, unit: int) -> tuple[int, int]:
     """The warps that multiply, and the blocks that an SM holds."""
-    return 16, 1
+    return (8, 2) if tile <= 32 else (16, 1)
 
 
 def _plan_wgmma(device: Device, product: Product) -> MatmulPlan:
@@ -182,12 +186,12 @@ def _plan_wgmma(device: Device, product: Product) -> MatmulPlan:
     x_slots = min(16, (budget - weight_ring) // x_bytes)
 
     columns = round_up(product.columns, 256)
-    stage_loads = max(4, 1 << (ceil_div(columns, 4 * 512) - 1).bit_length())
-    defines = {"WARPS": warps, "RESIDENT": resident, "WEIGHT_RING_BYTES": weight_ring, "X_SLOTS": x_slots}
-    program = product.program("mmq_wgmma.cu", device, tile, STAGE_LOADS=stage_loads, **defines)
-    stage = Kernel(program, "stage", (product.tokens, 1, 1), round_up(ceil_div(columns, 4 * stage_loads), 32))
-    shared = weight_ring + x_slots * x_bytes
-    matmul = Kernel(program, "matmul", (resident * device.sm_count, 1, 1), (warps + 4) * 32, shared)
+    threads = (warps + (4 if tile == 128 else 2)) * 32
+    stage_threads = 256 if columns <= (16384 if resident > 1 else 8192) else 512 if columns <= 32768 else 1024
+    defines = {"WARPS": warps, "THREADS": threads, "STAGE_THREADS": stage_threads, "RESIDENT": resident + (tile <= 32 and resident > 1)}
+    program = product.program("mmq_wgmma.cu", device, tile, WEIGHT_RING_BYTES=weight_ring, X_SLOTS=x_slots, **defines)
+    stage = Kernel(program, "stage", (product.tokens, 1, 1), stage_threads)
+    matmul = Kernel(program, "matmul", (device.sm_count * BLOCKS, 1, 1), threads, weight_ring + x_slots * x_bytes)
     return _share_tiles(device, product, stage, matmul, warps, product.tokens * columns * 2)
 
 
@@ -201,9 +205,9 @@ def _share_tiles(
     turns = [ceil_div(product.columns, width) for width in columns]
     most_blocks = apportion(matmul.grid[0], tiles, [a * b for a, b in zip(tiles, turns, strict=True)])
     shares = tuple(
-        split_stream(count, length, blocks, tile / width) if device.stream_k else Share(min(blocks, count))
+        split_stream(count, length, blocks, tile / width / 1) if device.stream_k else Share(min(blocks, count))
         for count, length, blocks, width in zip(tiles, turns, most_blocks, columns, strict=True)
     )
-    blocks = sum(share.blocks for share in shares)
+    blocks = max(sum(share.blocks for share in shares), device.lockstep_blocks)
     plan = Plan((stage, matmul._replace(grid=(blocks, 1, 1))), 2 * blocks * warps * 16 * tile * 4, blocks * warps)
     return MatmulPlan(plan, shares, staged_bytes)

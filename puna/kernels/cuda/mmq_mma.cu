@@ -10,7 +10,7 @@
 template <class Unit>
 inline void multiply_part(const Matmul& m, const Part& part, u8* memory) {
   constexpr int TURN_BYTES = Unit::COLUMNS / 32 * Slices::BYTES;
-  const Schedule schedule{m, part, ceil_div(m.columns, Unit::COLUMNS)};
+  const Schedule schedule{m, part, ceil_div(K, Unit::COLUMNS)};
   const int warp = warp_id();
   schedule.for_each_piece([&](Piece piece) {
     const u8* staged = staged_tile(m, schedule.token_tile(piece)).data;

@@ -5,29 +5,30 @@
 // tensor cores from about 128 tokens, and below that by reading the weights.
 //
 // Activations are staged as f16, scaled by each token's peak: [token tile][64 columns][token][64, swizzled].
-// Defines: WARPS, RESIDENT (blocks an SM), WEIGHT_RING_BYTES, X_SLOTS, STAGE_LOADS, and those of the headers.
+// Defines: WARPS, THREADS, RESIDENT (blocks an SM), WEIGHT_RING_BYTES, X_SLOTS, STAGE_THREADS, and those of the headers.
 #include "stream_k.cuh"
 #include "wgmma.cuh"
 
 constexpr int X_BYTES = TOKENS * 128;  // of 64 columns
 
 inline u8* staged_columns(const Matmul& m, int token_tile, int column) {
-  return m.staged + (size_t(token_tile) * (padded_columns(m) / 64) + column / 64) * X_BYTES;
+  return m.staged + (size_t(token_tile) * (PADDED_K / 64) + column / 64) * X_BYTES;
 }
 
 // One block a token, which keeps the row in registers while it finds the peak.
-extern "C" __global__ void __launch_bounds__(512) stage(const __grid_constant__ Matmul m) {
+extern "C" __global__ void __launch_bounds__(STAGE_THREADS) stage(const __grid_constant__ Matmul m) {
   release_successor();
   await_predecessor();
+  constexpr int STAGE_LOADS = ceil_div(PADDED_K, 4 * STAGE_THREADS);
   const int token = blockIdx.x;
-  const auto column = [&](int i) -> int { return (i * blockDim.x + threadIdx.x) * 4; };
+  const auto column = [&](int i) -> int { return (i * STAGE_THREADS + threadIdx.x) * 4; };
   Input inputs[STAGE_LOADS];
 #pragma unroll
-  for (int i = 0; i < STAGE_LOADS; i++) inputs[i] = Input::load(m, token, column(i));
+  for (int i = 0; i < STAGE_LOADS; i++) inputs[i] = Input::load<4 * STAGE_THREADS * STAGE_LOADS != K>(m, token, column(i));
   float4 values[STAGE_LOADS];
   float squares = 0, top = SMALLEST_PEAK;
 #pragma unroll
-  for (int i = 0; i < STAGE_LOADS; i++) top = peak(top, values[i] = inputs[i].weighted(m, column(i), squares));
+  for (int i = 0; i < STAGE_LOADS; i++) top = peak(top, values[i] = inputs[i].weighted(column(i), squares));
   if (NORMALIZE) squares = block_sum(squares);
   const float scale = across_block(top, max_or_nan) / 16384, factor = 1 / scale;
   if (threadIdx.x == 0) m.token_factors[token] = scale * norm_factor(m, squares);
@@ -37,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(512) stage(const __grid_constant__ 
   const int t = threadIdx.x % 4;
 #pragma unroll
   for (int i = 0; i < STAGE_LOADS; i++) {
-    if (column(i) >= padded_columns(m)) break;
+    if (column(i) >= PADDED_K) break;
     const uint2 pairs = pack_halves(values[i] * factor);
     const u32 traded = __shfl_xor_sync(ALL_LANES, t % 2 ? pairs.x : pairs.y, 1);
     const int piece = (column(i) % 64 / 16 * 2 + t % 2) ^ token % 8;
@@ -70,37 +71,43 @@ struct Ring {
     position.advance(SLOTS);
   }
 
-  const u8* acquire() const {
+  const u8* acquire() {
+    const u8* full = slot();
     barriers.full[position.slot].await(position.parity);
-    return slot();
+    position.advance(SLOTS);
+    return full;
   }
 
-  void release() {
+  // The slot acquired last, or the one before it.
+  void release(int back = 1) {
     __syncwarp();
-    if (lane_id() == 0) barriers.empty[position.slot].arrive();
-    position.advance(SLOTS);
+    if (lane_id() == 0) barriers.empty[position.slot - back + (position.slot < back ? SLOTS : 0)].arrive();
   }
 };
 
 template <class Unit>
 struct Pipeline {
-  static constexpr int TURN_BYTES = WARPS * Unit::BYTES;
+  static constexpr int TURN_BYTES = WARPS * Unit::BYTES, WEIGHT_SLOTS = lesser(WEIGHT_RING_BYTES / TURN_BYTES, MOST_SLOTS);
 
   Schedule schedule;
   Ring<X_SLOTS, X_BYTES> x;
-  Ring<lesser(WEIGHT_RING_BYTES / TURN_BYTES, MOST_SLOTS), TURN_BYTES> weights;
+  Ring<WEIGHT_SLOTS, TURN_BYTES> weights;
 
   Pipeline(const Matmul& m, const Part& part, RingBarriers* barriers, u8* memory)
-      : schedule{m, part, ceil_div(m.columns, Unit::COLUMNS)},
+      : schedule{m, part, ceil_div(K, Unit::COLUMNS)},
         x{barriers[0], memory},
         weights{barriers[1], memory + X_SLOTS * X_BYTES} {}
 
   void feed_weights() {
     const int warp = lane_id();  // that this lane serves
     const bool once = schedule.token_tiles() == 1;
+    int filled = 0;
     schedule.for_each_piece([&](Piece piece) {
       const u8* unit = schedule.first_unit<Unit>(piece, warp);
       for (int turn = piece.begin; turn < piece.end; turn++, unit += Unit::BYTES) {
+        // The first lap goes a turn at a time, so as not to hold up the kernel before, as in few_tokens.cu.
+        if (filled > 0 && filled < WEIGHT_SLOTS) weights.barriers.full[filled - 1].await(0);
+        filled++;
         weights.fill([&](u8* slot, Barrier* landed) {
           if (warp < WARPS) copy_bulk(slot + warp * Unit::BYTES, unit, Unit::BYTES, landed, once);
         });
@@ -120,37 +127,45 @@ struct Pipeline {
     });
   }
 
-  void multiply_64_columns(float (&sums)[SUMS], Unit unit, int first_step) {
-    uint4 a[4];
+  // The tensor cores work on one group of STEPS while the next is unpacked.
+  void multiply_unit(float (&sums)[SUMS], Unit unit, bool first) {
+    constexpr int STEPS = 2;
+    u64 b;
 #pragma unroll
-    for (int i = 0; i < 4; i++) a[i] = unit.halves(first_step + i);
-    const u64 b = describe_swizzled(x.acquire());
-    run_wgmmas(sums, [&] {
+    for (int step = 0; step < Unit::COLUMNS / 16; step += STEPS) {
+      uint4 a[STEPS];
 #pragma unroll
-      for (int i = 0; i < 4; i++) wgmma<TOKENS, 1024>(sums, a[i], skip_bytes(b, 32 * i));
-    });
-    x.release();
+      for (int i = 0; i < STEPS; i++) a[i] = unit.halves(step + i);
+      if (step % 4 == 0) b = describe_swizzled(x.acquire());
+      start_wgmmas([&] {
+#pragma unroll
+        for (int i = 0; i < STEPS; i++) wgmma<TOKENS, 1024>(sums, a[i], skip_bytes(b, (step + i) % 4 * 32));
+      });
+      await_wgmmas<1>();
+      if (step % 4 == 0 && (step > 0 || !first)) x.release(2);
+    }
   }
 
   void multiply(int warp) {
     await_predecessor();
     schedule.for_each_piece([&](Piece piece) {
       float sums[SUMS] = {};
+      pin(sums);
       for (int turn = piece.begin; turn < piece.end; turn++) {
-        const Unit unit{weights.acquire() + warp * Unit::BYTES, lane_id()};
-#pragma unroll
-        for (int step = 0; step < Unit::COLUMNS / 16; step += 4) multiply_64_columns(sums, unit, step);
+        multiply_unit(sums, Unit{weights.acquire() + warp * Unit::BYTES, lane_id()}, turn == piece.begin);
         weights.release();
       }
+      await_wgmmas<0>();
+      pin(sums);
+      x.release();
       schedule.finish(sums, piece, warp);
     });
   }
 };
 
-// The feeders make up a warpgroup of their own, so that they can hand their registers to the others.
-constexpr int THREADS = (WARPS + 4) * 32, FEEDER_REGISTERS = 32;
-constexpr int STARTING_REGISTERS = 65536 / RESIDENT / THREADS / 8 * 8;
-constexpr int MULTIPLIER_REGISTERS = (STARTING_REGISTERS * (WARPS + 4) - FEEDER_REGISTERS * 4) / WARPS / 8 * 8;
+// The largest tile needs the feeders' registers. They can hand those over only as a whole warpgroup.
+constexpr bool HANDS_OVER = TOKENS == 128;
+static_assert(THREADS == (WARPS + (HANDS_OVER ? 4 : 2)) * 32);
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __grid_constant__ Matmul m) {
   extern __shared__ __align__(1024) u8 memory[];
@@ -167,11 +182,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
     with_own_part<UNITS>(m.parts, [&](auto unit, const Part& part) { role(Pipeline<decltype(unit)>(m, part, barriers, memory)); });
   };
   if (warp >= WARPS) {
-    shrink_registers<FEEDER_REGISTERS>();
+    if constexpr (HANDS_OVER) shrink_registers<32>();
     if (warp == WARPS) with_pipeline([](auto pipeline) { pipeline.feed_weights(); });
     if (warp == WARPS + 1) with_pipeline([](auto pipeline) { pipeline.feed_activations(); });
   } else {
-    grow_registers<MULTIPLIER_REGISTERS>();
+    if constexpr (HANDS_OVER) grow_registers<112>();
     with_pipeline([&](auto pipeline) { pipeline.multiply(warp); });
   }
 }

@@ -34,6 +34,13 @@ inline T lane_max(T value) {
   return across_lanes<FROM, TO>(value, [](T a, T b) { return max(a, b); });
 }
 
+// Keeps the compiler from moving the work on these registers past a wait or an asynchronous instruction.
+template <int COUNT>
+inline void pin(float (&values)[COUNT]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
 // Arithmetic
 
 inline float half_to_float(u16 bits) {
@@ -155,6 +162,15 @@ inline uint4 load_matrices_transposed(const void* row) {
 
 inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Adds without waiting for the old values. Nothing else may add to them in this kernel, or the order would vary.
+inline void add_in_memory(float* at, float first, float second) {
+#if ARCH >= 90
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(at), "f"(first), "f"(second) : "memory");
+#else
+  atomicAdd(at, first), atomicAdd(at + 1, second);
+#endif
+}
+
 // Starts copying 16 bytes to shared memory, or zeros if not `valid`. Turing copies at once.
 inline void copy_async(void* to, const void* from, bool valid = true) {
 #if ARCH >= 80
@@ -182,6 +198,14 @@ inline bool arrives_last(u32* counter, int expected) {
                : "l"(counter), "r"(expected - 1)
                : "memory");
   return before == expected - 1;
+}
+
+// Whether all the others have arrived. Then this thread has too, as the last.
+inline bool others_arrived(u32* counter, int expected) {
+  u32 count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  if (count == expected - 1) *counter = 0;
+  return count == expected - 1;
 }
 
 // Dependent launch: a kernel starts while its predecessors still run. Until await_predecessor it writes

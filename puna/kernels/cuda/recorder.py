@@ -35,7 +35,7 @@ class _Matmul(ctypes.Structure):
     _fields_ = (
         ("parts", _Part * 3),
         *_fields(c_void_p, "x norm staged token_factors parked arrivals"),
-        *_fields(c_int, "tokens columns x_stride out_stride"),
+        *_fields(c_int, "tokens x_stride out_stride"),
         ("epsilon", c_float),
     )
 
@@ -46,7 +46,7 @@ class _Attention(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, " ".join(StepLayout._fields[:-1])),
         *_fields(c_void_p, "qkv out cache turns parked arrivals"),
-        *_fields(c_int, "tokens kv_heads qkv_stride out_stride"),
+        *_fields(c_int, "tokens kv_heads qkv_stride out_stride row_tiles splits"),
         ("scale", c_float),
     )
 
@@ -88,12 +88,13 @@ class CudaRecorder:
         self._multiply(out, x, None, matrix)
 
     def attend(self, out: Rows, qkv: Rows, attention: Attention, cache: Array) -> None:
-        plan = plan_attention(self._device, self._room, attention.heads, attention.kv_heads, attention.head_size)
+        geometry = attention.heads, attention.kv_heads, attention.head_size
+        plan, row_tiles, splits = plan_attention(self._device, self._room, *geometry)
         arguments = _Attention(
             *(address(self._step) + 4 * start for start in self._layout[:-1]),
             *self._pointers(qkv.memory, out.memory, cache, self._turns(attention.frequencies)),
             *self._meeting_place(plan),
-            *(out.count, attention.kv_heads, qkv.stride, out.stride, attention.scale),
+            *(out.count, attention.kv_heads, qkv.stride, out.stride, row_tiles, splits, attention.scale),
         )
         self._launches += [Launch(kernel, (arguments,)) for kernel in plan.kernels]
 
@@ -124,7 +125,7 @@ class CudaRecorder:
                 tuple(c_parts),
                 *self._pointers(x.memory, norm.weight.memory if norm else None, *staged),
                 *self._meeting_place(plan),
-                *(out.count, x.width, x.stride, out.stride, norm.epsilon if norm else 0),
+                *(out.count, x.stride, out.stride, norm.epsilon if norm else 0),
             )
             self._launches += [Launch(kernel, (arguments,)) for kernel in plan.kernels]
 

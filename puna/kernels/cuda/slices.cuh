@@ -45,37 +45,39 @@ inline void write_slice(Slices slice, int token, float4 first, float4 second) {
 }
 
 // This warp's share of a token's slices, as one of WARPS_A_TOKEN. Returns the lane's sum of squares.
-template <int WARPS_A_TOKEN, int IN_FLIGHT>
+template <int WARPS_A_TOKEN, int MOST_IN_FLIGHT>
 inline float write_slices(const Matmul& m, Slices slices, int token, int warp) {
-  constexpr int STRIDE = WARPS_A_TOKEN * 256;
-  const int offset = lane_id() / 4 * 32 + lane_id() % 4 * 4;
+  constexpr int STRIDE = WARPS_A_TOKEN * 256, ROUNDS = ceil_div(K, STRIDE);
+  constexpr int BATCHES = ceil_div(ROUNDS, MOST_IN_FLIGHT), IN_FLIGHT = ceil_div(ROUNDS, BATCHES);
+  constexpr bool RAGGED = BATCHES * IN_FLIGHT * STRIDE != K;
   float squares = 0;
-  for (int start = warp * 256; start < m.columns; start += IN_FLIGHT * STRIDE) {
+#pragma unroll 1
+  for (int batch = 0; batch < BATCHES; batch++) {
+    const auto start = [&](int i) { return (batch * IN_FLIGHT + i) * STRIDE + warp * 256; };
+    const auto column = [&](int i, int half) { return start(i) + lane_id() / 4 * 32 + half * 16 + lane_id() % 4 * 4; };
     Input inputs[IN_FLIGHT][2];
 #pragma unroll
-    for (int i = 0; i < 2 * IN_FLIGHT; i++)
-      inputs[i / 2][i % 2] = Input::load(m, token, start + i / 2 * STRIDE + offset + i % 2 * 16);
+    for (int i = 0; i < 2 * IN_FLIGHT; i++) inputs[i / 2][i % 2] = Input::load<RAGGED>(m, token, column(i / 2, i % 2));
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {
-      if (start + i * STRIDE >= m.columns) break;
-      const int column = start + i * STRIDE + offset;
-      write_slice(slices.from(column / 32), token % TOKENS, inputs[i][0].weighted(m, column, squares),
-                  inputs[i][1].weighted(m, column + 16, squares));
+      if (RAGGED && start(i) >= K) break;
+      write_slice(slices.from(start(i) / 32 + lane_id() / 4), token % TOKENS, inputs[i][0].weighted(column(i, 0), squares),
+                  inputs[i][1].weighted(column(i, 1), squares));
     }
   }
   return squares;
 }
 
 inline Slices staged_tile(const Matmul& m, int tile) {
-  return {m.staged + size_t(tile) * (padded_columns(m) / 32) * Slices::BYTES};
+  return {m.staged + size_t(tile) * PADDED_K / 32 * Slices::BYTES};
 }
 
-// One block a token.
-extern "C" __global__ void __launch_bounds__(512) stage(const __grid_constant__ Matmul m) {
+// One block a token, small enough to fit beside two matmuls.
+extern "C" __global__ void __launch_bounds__(256, 4) stage(const __grid_constant__ Matmul m) {
   release_successor();
   await_predecessor();
   const int token = blockIdx.x;
-  float squares = write_slices<16, NORMALIZE ? 2 : 4>(m, staged_tile(m, token / TOKENS), token, warp_id());
+  float squares = write_slices<8, NORMALIZE ? 2 : 4>(m, staged_tile(m, token / TOKENS), token, warp_id());
   if (NORMALIZE) squares = block_sum(squares);
   if (threadIdx.x == 0) m.token_factors[token] = norm_factor(m, squares);
 }
@@ -96,7 +98,7 @@ inline float4 dot_products(Unit unit, Slices slices, int first_group, int octet)
   float real[4] = {};
 #pragma unroll
   for (int p = 0; p < PARTS<Unit>; p++) {
-    const auto own = [&](u32 word) { return part == p ? word : 0; };
+    const auto own = [&](u32 word) { return WIDTH == 8 || part == p ? word : 0; };
     const int step = (first_group + p) * Unit::GROUP / 16;
     if constexpr (!Unit::QUANTIZED) {
       const uint4 b = *(const uint4*)values;
@@ -104,13 +106,17 @@ inline float4 dot_products(Unit unit, Slices slices, int first_group, int octet)
       mma_f16(real, unit.halves(step + 1), own(b.z), own(b.w));
     } else if constexpr (Unit::GROUP == 32) {
       const uint2 b = *(const uint2*)values;
-      mma_bytes(whole, unit.codes(step), unit.codes(step + 1), own(b.x), own(b.y));
+      mma_bytes(whole, unit.bytes(step), unit.bytes(step + 1), own(b.x), own(b.y));
     } else {
-      mma_bytes(whole, unit.codes(step), own(((const u32*)values)[group % 2]));
+      mma_bytes(whole, unit.bytes(step), own(((const u32*)values)[group % 2]));
     }
   }
-  if (!Unit::QUANTIZED) return {real[0], real[1], real[2], real[3]};
-  return {float(whole[0]), float(whole[1]), float(whole[2]), float(whole[3])};
+  if constexpr (Unit::QUANTIZED) {
+    if (Unit::MIXED) whole[2] -= whole[0], whole[3] -= whole[1];
+    return {float(whole[0]), float(whole[1]), float(whole[2]), float(whole[3])};
+  } else {
+    return {real[0], real[1], real[2], real[3]};
+  }
 }
 
 // Adds unit x slices to `sums`, which is laid out as the results of OCTETS mmas.

@@ -39,6 +39,7 @@ struct Schedule {
 
   template <class Work>
   void for_each_piece(Work work) const {
+    if (block() >= part.blocks) return;
     const bool splits = block() < part.split_blocks;
     int turn = splits ? run_start(block()) : 0, whole = part.split_tiles + block();
     const int run_end = splits ? run_start(block() + 1) : 0, tiles = ceil_div(part.tiles, WARPS) * token_tiles();
@@ -61,28 +62,38 @@ struct Schedule {
     return (float4*)m.parked + place * (SUMS / 4 * WARPS * 32) + threadIdx.x;
   }
 
-  // True if this warp was the last at the tile, and `sums` is now the whole.
+  // True if this warp is the last at the tile, and `sums` is now the whole.
   bool fix_up(float (&sums)[SUMS], int tile, int warp) const {
-    float4* own = parking(block(), tile);
-#pragma unroll
-    for (int i = 0; i < SUMS; i += 4) __stcg(own + i / 4 * WARPS * 32, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
     const int first = block_with(tile * turns), last = block_with((tile + 1) * turns - 1);
-    u32* arrivals = m.arrivals + (part.first_block + first) * WARPS + warp;
-    __syncwarp();
-    const bool is_last = lane_id() == 0 && arrives_last(arrivals, last - first + 1);
-    __syncwarp();
-    if (!__any_sync(ALL_LANES, is_last)) return false;
+    const auto ask_once = [&](auto question) {
+      __syncwarp();
+      const bool answer = lane_id() == 0 && question(m.arrivals + (part.first_block + first) * WARPS + warp, last - first + 1);
+      __syncwarp();
+      return __any_sync(ALL_LANES, answer);
+    };
+    // The first two pieces commute, so either can stay in registers while the others are added to it. Then
+    // the last to arrive need not park at all, which for a large tile is worth a look.
+    const bool stays = block() <= first + 1;
+    if (!(TOKENS > 32 && stays && ask_once(others_arrived))) {
+      float4* own = parking(block(), tile);
+#pragma unroll
+      for (int i = 0; i < SUMS; i += 4) __stcg(own + i / 4 * WARPS * 32, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+      if (!ask_once(arrives_last)) return false;
+    }
 
 #pragma unroll
-    for (float& sum : sums) sum = 0;
-    constexpr int TOGETHER = SUMS <= 8 ? 4 : SUMS <= 32 ? 2 : 1;  // peers whose loads fit in registers
-    for (int peer = first; peer <= last; peer += TOGETHER) {
+    for (float& sum : sums) sum = stays ? sum : 0;
+    constexpr int TOGETHER = SUMS <= 8 ? 4 : SUMS <= 16 ? 2 : 1;  // peers whose loads fit in registers
+#pragma unroll 1
+    for (int peers = first; peers <= last; peers += TOGETHER) {
 #pragma unroll
-      for (int p = peer; p < peer + TOGETHER; p++) {
-        const float4* parked = parking(p, tile);
+      for (int peer = peers; peer < peers + TOGETHER; peer++) {
+        const bool wanted = peer <= last && !(stays && peer == block());
+        if (TOGETHER == 1 && !wanted) continue;
+        const float4* parked = parking(peer, tile);
 #pragma unroll
         for (int i = 0; i < SUMS; i += 4) {
-          const float4 v = p <= last ? __ldcg(parked + i / 4 * WARPS * 32) : float4{};
+          const float4 v = wanted ? __ldcg(parked + i / 4 * WARPS * 32) : float4{};
           sums[i] += v.x, sums[i + 1] += v.y, sums[i + 2] += v.z, sums[i + 3] += v.w;
         }
       }
@@ -95,23 +106,16 @@ struct Schedule {
     if (piece.end - piece.begin < turns && !fix_up(sums, piece.tile, warp)) return;
     const int first_token = token_tile(piece) * TOKENS + lane_id() % 4 * 2;
     const int row = row_tile(piece, warp) * 16 + lane_id() / 4 * 2;
-    // All the loads of a batch go before its stores, which the compiler must assume to alias them.
-    constexpr int BATCH = lesser(TOKENS / 8, 4);
+    // All the loads go before the stores, which the compiler must assume to alias them.
 #pragma unroll
-    for (int octet = 0; octet < TOKENS / 8; octet += BATCH) {
-      const auto token = [&](int i) { return first_token + (octet + i / 2) * 8 + i % 2; };
-      float2 factors[BATCH], previous[2 * BATCH];
+    for (int i = 0; i < SUMS; i += 4) {
+      const float2 factors = *(const float2*)(m.token_factors + first_token + 2 * i);
+      sums[i] *= factors.x, sums[i + 1] *= factors.y, sums[i + 2] *= factors.x, sums[i + 3] *= factors.y;
+    }
 #pragma unroll
-      for (int i = 0; i < 2 * BATCH; i++) {
-        if (i % 2 == 0) factors[i / 2] = *(const float2*)(m.token_factors + token(i));
-        previous[i] = Output(m, part, token(i), row).previous();
-      }
-#pragma unroll
-      for (int i = 0; i < 2 * BATCH; i++) {
-        const float* pair = sums + 4 * (octet + i / 2) + i % 2;
-        const float factor = i % 2 ? factors[i / 2].y : factors[i / 2].x;
-        Output(m, part, token(i), row).finish(previous[i], pair[0] * factor, pair[2] * factor);
-      }
+    for (int i = 0; i < SUMS; i += 4) {
+      finish_pair(m, part, first_token + 2 * i, row, sums[i], sums[i + 2]);
+      finish_pair(m, part, first_token + 2 * i + 1, row, sums[i + 1], sums[i + 3]);
     }
   }
 };

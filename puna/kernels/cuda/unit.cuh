@@ -34,10 +34,13 @@ struct QuantizedUnit {
   const u8* data;
   int lane;
 
+  u32 packed_word(int plane_at, int index) const {
+    return component(((const uint4*)(data + plane_at))[index / 4 * 32 + lane], index % 4);
+  }
+
   template <int WIDTH>
   u32 plane_bits(int plane_at, int word, int to) const {
-    const int packed = word / (8 / WIDTH);
-    const u32 bits = component(((const uint4*)(data + plane_at))[packed / 4 * 32 + lane], packed % 4);
+    const u32 bits = packed_word(plane_at, word / (8 / WIDTH));
     return move_bits(bits, word % (8 / WIDTH) * WIDTH, to) & ((1 << WIDTH) - 1 << to) * 0x01010101u;
   }
 
@@ -46,7 +49,11 @@ struct QuantizedUnit {
     if constexpr (HIGH > 0) return low | plane_bits<HIGH>(512 * LOW, 2 * step + side, LOW);
     else return low;
   }
-  uint2 codes(int step) const { return {codes(step, 0), codes(step, 1)}; }
+
+  // The A operand in bytes. With two codes to a byte, side 1 is not even masked: it is MIXED with side 0,
+  // whose product the caller takes away again.
+  static constexpr bool MIXED = BITS == 4;
+  uint2 bytes(int step) const { return {codes(step, 0), MIXED ? packed_word(0, step) : codes(step, 1)}; }
 
   Scale scale(int group, int side) const {
     return Block::scale(data + HEADERS_AT + (lane / 4 * 2 + side) * ROW_HEADER, group);

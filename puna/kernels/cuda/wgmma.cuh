@@ -47,20 +47,24 @@ inline void wgmma_shared(float* c, u64 a, u64 b, bool add) {
                : "l"(a), "l"(b), "r"(int(add)));
 }
 
-// Keeps the compiler from moving work on these registers across the asynchronous instructions.
-template <int COUNT>
-inline void pin(float (&sums)[COUNT]) {
-#pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+// `issue` starts a group of wgmmas.
+template <class Issue>
+inline void start_wgmmas(Issue issue) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  issue();
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Runs the wgmmas that `issue` starts, to their end.
+template <int STILL_RUNNING>
+inline void await_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
 template <int COUNT, class Issue>
 inline void run_wgmmas(float (&sums)[COUNT], Issue issue) {
   pin(sums);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  issue();
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  start_wgmmas(issue);
+  await_wgmmas<0>();
   pin(sums);
 }
 
