@@ -1,0 +1,78 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from puna import __version__
+
+
+@pytest.mark.parametrize("command", [[], ["run"], ["bench"], ["batched-bench"], ["perplexity"], ["quantize"]])
+def test_help(puna, command):
+    code, out, err = puna(*command, "-h")
+    assert (code, out.startswith(f"Usage: {' '.join(['puna', *command])} "), err) == (0, True, "")
+
+
+def test_version(puna):
+    assert puna("--version") == (0, f"puna {__version__}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "-m", "x.gguf", "-mli"], "does not support the flag -mli"),
+        (["run", "-n5"], "does not support the flag -n5"),
+        (["run", "--top-kk=5"], "did you mean --top-k?"),
+        (["bench", "-mmp", "0"], "bench does not support the flag -mmp"),
+        (["run", "-n", "many"], "-n"),
+        (["run", "-p"], "-p"),
+        (["run", "hello"], "hello"),
+        (["chat"], "No such command 'chat'"),
+        (["-m", "x.gguf"], "-m"),
+    ],
+)
+def test_a_wrong_command_line_gets_one_line(refusal, words, message):
+    assert message in refusal(*words)
+
+
+def test_other_spellings(puna, tiny):
+    common = ("run", "-m", tiny, "-n", 6, "-s", 1)
+    plain = puna(*common, "-p", "-mli", "--top-k", 3).out
+    assert plain == puna(*common, "--prompt=-mli", "--top_k=3", "-fa", "-st", "-ngl", 99, "-fa").out != ""
+
+
+def test_a_file_name_cannot_drive_the_terminal(refusal):
+    line = refusal("run", "-p", "a", "-m", "\x1b[2J[bold]\n\x9b.gguf")
+    assert r"\x1b[2J[bold]\n\x9b.gguf" in line
+
+
+def start(*words, **streams):
+    command = [sys.executable, "-m", "puna", *map(str, words), "-dev", "none", "-t", "1"]
+    return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize("code", [130, 141], ids=["Ctrl-C", "closed pipe"])
+def test_it_ends_quietly(code, request):
+    # A suite run in the background ignores Ctrl-C, and its children would too.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    with start("run", "-m", "random:llama-tiny:Q8_0", "-p", "a", "--ignore-eos") as process:
+        assert process.stdout.read(1)
+        if code == 130:
+            process.send_signal(signal.SIGINT)
+            process.stdout.read()
+        process.stdout.close()
+        assert len(process.stderr.read().strip().splitlines()) == 1  # the device
+    assert process.returncode == code
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_is_reported(tiny):
+    with (
+        open("/dev/full", "wb") as full,
+        start("run", "-m", tiny, "-p", "a", "-s", 1, stdout=full) as process,
+    ):
+        assert process.stderr.read().splitlines()[-1] == b"puna: No space left on device"
+    assert process.returncode == 1

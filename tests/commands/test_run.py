@@ -1,0 +1,114 @@
+import io
+import re
+import sys
+
+import pytest
+
+import puna as api
+from puna.commands import terminal
+from tests.tiny_model import write_tiny
+
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+FIXED = ("-n", 12, "-s", 5, "--ignore-eos")
+
+
+@pytest.fixture(scope="module")
+def chatty(tmp_path_factory):
+    return write_tiny(
+        tmp_path_factory.mktemp("chat") / "c.gguf", metadata={"tokenizer.chat_template": TEMPLATE}
+    )
+
+
+def give_stdin(monkeypatch, content, terminal=False):
+    stream = io.TextIOWrapper(io.BytesIO(content))
+    stream.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stdin", stream)
+
+
+def test_only_the_answer_goes_to_standard_output(puna, tiny):
+    flags = ("--temp", 1.5, "--top-k", 100, "--top-p", 0.6, "--min-p", 0.2)
+    code, out, err = puna("run", "-m", tiny, "-p", r"a\nb", *FIXED, *flags)
+    with api.load(tiny, device="none") as model:
+        sampling = api.Sampling(1.5, 100, 0.6, 0.2, seed=5, ignore_eos=True)
+        assert (code, out) == (0, "".join(model.generate("a\nb", max_tokens=12, sampling=sampling)))
+    assert err.startswith("tiny.gguf on CPU (")
+    rate = r"[\d,.]+ t/s"
+    summary = rf"load [\d.]+ s \| prompt 4 tokens, {rate} \| generation 12 tokens, {rate} \| seed 5\n"
+    assert re.search(f"Stopped: -n 12 reached\n{summary}$", err)
+
+
+def test_the_seed_that_is_shown_repeats_the_answer(puna, tiny):
+    first = puna("run", "-m", tiny, "-p", "a", "-n", 12)
+    assert puna("run", "-m", tiny, "-p", "a", "-n", 12, "-s", first.err.split()[-1]).out == first.out
+
+
+def test_the_template_is_used_unless_refused(puna, chatty):
+    def answer(*flags):
+        return puna("run", "-m", chatty, *FIXED, *flags).out
+
+    spelled_out = answer("-no-cnv", "-p", "<system>be brief<user>hi<assistant>")
+    assert answer("-sys", "be brief", "-p", "hi") == spelled_out != answer("-no-cnv", "-p", "hi")
+
+
+def test_a_prompt_from_a_file_or_a_pipe(puna, tiny, tmp_path, monkeypatch):
+    saved = b"\xef\xbb\xbfone\r\ntwo\r\n"
+    (tmp_path / "p.txt").write_bytes(saved)
+    give_stdin(monkeypatch, saved)
+    ways = (["-p", "one\ntwo"], ["-f", tmp_path / "p.txt"], [])
+    [answer] = {puna("run", "-m", tiny, *FIXED, *way).out for way in ways}
+    assert answer
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_without_a_prompt_it_says_how_to_give_one(refusal, monkeypatch, terminal):
+    give_stdin(monkeypatch, b"typed" * terminal, terminal)
+    assert "puna run -p" in refusal("run")
+
+
+def test_a_stop_string_ends_the_answer(puna, tiny):
+    whole = puna("run", "-m", tiny, "-p", "a", *FIXED).out
+    stop = re.findall("[a-z]{2}", whole)[1]
+    stopped = puna("run", "-m", tiny, "-p", "a", *FIXED, "-r", "never", "-r", stop)
+    assert (stopped.out, "Stopped" in stopped.err) == (whole[: whole.index(stop)], False)
+
+
+def test_a_full_context_is_reported(puna, tiny):
+    code, _, err = puna("run", "-m", tiny, "-p", "a", "-c", 9, "-n", -2, "--ignore-eos")
+    assert (code, "the context of 9 tokens is full" in err, "generation 7 tokens" in err) == (0, True, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-p", "!" * 399, "-c", 256], "400 tokens, which leaves no room in a context of 256"),
+        (["-cnv"], "no chat template"),
+        (["-sys", "be brief"], "system message needs a chat template"),
+        (["-ngl", 2], "-ngl 2 is not supported"),
+        (["-ngl", "most"], "-ngl takes"),
+        (["-dev", "tpu"], "unknown device 'tpu'"),
+        (["-fa", "off"], "-fa off is not supported"),
+        (["-ctk", "q8_0"], "-ctk q8_0 is not supported"),
+        (["--top-p", 2], "top-p"),
+        (["-ub", 0], "-ub"),
+        (["-t", 5000], "threads"),
+        (["-r", ""], "stop string"),
+        (["-p", "\udcff"], "not UTF-8"),
+    ],
+)
+def test_refusals(refusal, tiny, flags, message):
+    assert message in refusal("run", "-m", tiny, "-p", "a", *flags)
+
+
+def test_a_cut_or_foreign_file(refusal, tiny, tmp_path):
+    for content, message in (tiny.read_bytes()[:100_000], "incomplete"), (b"<html>" * 9, "not a GGUF"):
+        (tmp_path / "m.gguf").write_bytes(content)
+        assert message in refusal("run", "-m", tmp_path / "m.gguf", "-p", "a")
+
+
+@pytest.mark.parametrize(
+    ("on_terminal", "shown"), [(True, "a\\x1b[2J\\x9b\\x07\n\tb"), (False, "a\x1b[2J\x9b\x07\r\n\tb")]
+)
+def test_a_model_cannot_drive_the_terminal(capsys, monkeypatch, on_terminal, shown):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: on_terminal)
+    terminal.show("a\x1b[2J\x9b\x07\r\n\tb")
+    assert capsys.readouterr().out == shown
