@@ -1,8 +1,28 @@
 """Every backend test runs on the CPU and, where there is one, on the GPU, in memory that starts as NaN."""
 
+from dataclasses import replace
+
 import pytest
 
 from puna.errors import PunaError
+from puna.kernels.cuda.device import KNOWN_DEVICES
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-as", choices=KNOWN_DEVICES, help="run the GPU under this lesser card's description")
+    parser.addoption("--no-poison", action="store_true", help="leave new memory unwritten, for initcheck")
+
+
+def open_gpu(config, **changes):
+    """`changes` are to the fields of its description."""
+    pytest.importorskip("cupy")
+    from puna.kernels.cuda.backend import CudaBackend
+
+    try:
+        device = KNOWN_DEVICES.get(config.getoption("gpu_as")) or CudaBackend().gpu.device
+        return CudaBackend(poison=not config.getoption("no_poison"), device=replace(device, **changes))
+    except PunaError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
@@ -12,12 +32,6 @@ def backend(request):
 
         backend = CpuBackend(threads=3, poison=True)
     else:
-        pytest.importorskip("cupy")
-        from puna.kernels.cuda.backend import CudaBackend
-
-        try:
-            backend = CudaBackend(poison=True)
-        except PunaError as error:
-            pytest.skip(str(error))
+        backend = open_gpu(request.config)
     yield backend
     backend.close()

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.kernels.formats import Tensor
+from puna.kernels.formats.cache import CACHE_TYPES, CacheType
 from puna.kernels.limits import Limits
 from puna.kernels.scoring import Distributions, Scored
 from puna.kernels.step import PAGE_TOKENS, Span, StepShape
@@ -49,21 +50,32 @@ class Norm:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal softmax attention with rotary positions."""
+    """Softmax attention with rotary positions. A score is scaled, then capped, then given its ALiBi term."""
 
     heads: int
     kv_heads: int
     """Query head h uses KV head h // (heads // kv_heads)."""
     head_size: int
-    """A multiple of 16, up to 256."""
+    """A multiple of 16 up to 256, or of 32 up to 512."""
     scale: float
     frequencies: tuple[float, ...]
     """Radians a position by which elements 2i and 2i + 1 of a query or key turn. head_size / 2 of them."""
+    window: int = 0
+    """If not 0, a query sees only the keys that are fewer than this many positions away."""
+    softcap: float = 0
+    """If not 0, a score s becomes softcap * tanh(s / softcap)."""
+    slopes: tuple[float, ...] = ()
+    """ALiBi, by query head: what a score loses for each position between query and key."""
+    sinks: tuple[float, ...] = ()
+    """By query head: one more score in the softmax, whose value is zero."""
+    key_type: CacheType = CACHE_TYPES["f16"]
+    value_type: CacheType = CACHE_TYPES["f16"]
 
     @property
     def page_bytes(self) -> int:
-        """Of one layer's f16 keys and values. Their order within a page is the backend's choice."""
-        return 2 * self.kv_heads * PAGE_TOKENS * self.head_size * 2
+        """Of one layer's keys and values. Their order within a page is the backend's choice."""
+        position = self.key_type.head_bytes(self.head_size) + self.value_type.head_bytes(self.head_size)
+        return self.kv_heads * PAGE_TOKENS * position
 
 
 @dataclass(frozen=True)

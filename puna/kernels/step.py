@@ -17,6 +17,8 @@ class Span(NamedTuple):
     """The sequence's page table. It covers these tokens too."""
     logits: int
     """How many of the last tokens need logits."""
+    causal: bool = True
+    """Otherwise each of these tokens sees the later ones too."""
 
 
 class StepShape(NamedTuple):
@@ -54,6 +56,7 @@ class StepLayout(NamedTuple):
     """Sequence s brings the tokens from query_starts[s] up to query_starts[s + 1]."""
     lengths: int
     """Of each sequence, this step's tokens included."""
+    causal: int
     table_starts: int
     """Position p of sequence s is in page pages[table_starts[s] + p // PAGE_TOKENS]."""
     pages: int
@@ -61,7 +64,7 @@ class StepLayout(NamedTuple):
 
     @classmethod
     def of(cls, room: StepShape) -> "StepLayout":
-        sizes = (*[room.tokens] * 3, room.logits, 3, room.sequences + 1, *[room.sequences] * 2, room.pages)
+        sizes = (*[room.tokens] * 3, room.logits, 3, room.sequences + 1, *[room.sequences] * 3, room.pages)
         return cls(*(sum(sizes[: i + 1]) for i in range(len(sizes))))
 
 
@@ -93,6 +96,6 @@ def pack(step: Sequence[Span], room: StepShape) -> list[int]:
         *(logit_rows + [0] * (room.logits - len(logit_rows))),
         *(len(tokens), len(step), len(logit_rows)),
         *(query_starts + [len(tokens)] * len(no_sequences)),
-        *(lengths + no_sequences + table_starts + no_sequences),
+        *(lengths + no_sequences + [span.causal for span in step] + no_sequences + table_starts + no_sequences),
         *pages,
     ]

@@ -17,6 +17,7 @@ from puna.kernels.formats import FORMATS, Format, Tensor
 from puna.models.gguf_file import NUMBER_TYPES
 from puna.models.source import ModelSource, Value
 from puna.storage import replacing
+from puna.models.vectors import decode
 
 FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2}
 """The types that can be written, and the value of general.file_type for each."""
@@ -105,7 +106,7 @@ def _encode(source: ModelSource, name: str, format: Format) -> NDArray[np.uint8]
     step = max(1, _CHUNK_WEIGHTS // columns)
     for start in range(0, len(rows), step):
         with np.errstate(all="ignore"):  # the reciprocal of a scale that rounds to zero may overflow
-            values = gguf.dequantize(rows[start : start + step], _ggml_type(tensor.format))
+            values = decode(tensor.format, rows[start : start + step]).reshape(-1, columns)
             if not (peak := np.abs(values).max()) <= limit:
                 raise source.error(f"tensor {name} holds {peak}, which cannot be written as {format.name}")
             result[start : start + step] = gguf.quantize(values, _ggml_type(format)).view(np.uint8)

@@ -215,7 +215,7 @@ class _Header:
 def _type_name(ggml_type: int) -> str:
     from gguf import GGMLQuantizationType
 
-    names = {42: "Q2_0"} | {known.value: known.name for known in GGMLQuantizationType}
+    names = {known.value: known.name for known in GGMLQuantizationType}
     return names.get(ggml_type, f"number {ggml_type}")
 
 

@@ -1,8 +1,9 @@
 """Models with real shapes and random weights, made in memory, for timing a device with no download."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import count, islice, product
-from math import prod
+from math import log2, prod
 from pathlib import Path
 from string import ascii_lowercase
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
 from puna.models.architectures import llama
 from puna.models.source import ModelSource, Value
+from puna.models.vectors import decode
 
 DEVIATION = 0.02
 DISTINCT_BLOCKS = 50021
@@ -41,7 +43,7 @@ SHAPES = {
 }
 MIXES = (*FORMATS, "Q4_K_M", "Q5_K_M")
 
-_SCALE_OFFSETS = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
+_SCALE_OFFSETS = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208, "TQ1_0": 52, "TQ2_0": 64}
 """Where a block has its f16 scale, if not first. A format with a minimum has that one next."""
 
 
@@ -93,29 +95,41 @@ def random_blocks(
     format: Format, block_count: int, deviation: float, generator: np.random.Generator
 ) -> NDArray[np.uint8]:
     """Flat blocks whose weights lie around zero."""
-    ggml_type = gguf.GGMLQuantizationType(format.ggml_type)
     if not format.quantized:
         weights = generator.normal(0, deviation, block_count).astype(np.float32)
-        return gguf.quantize(weights, ggml_type).view(np.uint8)
+        return gguf.quantize(weights, gguf.GGMLQuantizationType(format.ggml_type)).view(np.uint8)
     blocks = generator.integers(256, size=(block_count, format.block_bytes), dtype=np.uint8)
-    start = _SCALE_OFFSETS.get(format.name, 0)
-    factors = blocks[:, start : start + 2 + 2 * format.has_minimum].view(np.float16)
 
-    def sample(*values: float) -> NDArray[np.float32]:
-        factors[:] = values
-        return gguf.dequantize(blocks[:2048], ggml_type)
+    def sample(*factors: float) -> NDArray[np.float32]:
+        _set_factors(format, blocks, factors)
+        return decode(format, blocks[:2048])
 
     # Weights are linear in the scale and the minimum, so a sample of each part shows how to centre them.
-    unit = [1.0, -float(sample(1, 0).mean() / sample(0, 1).mean())] if format.has_minimum else [1.0]
-    factors[:] = np.multiply(unit, deviation / sample(*unit).std())
+    centred = format.has_minimum and format.bits > 1  # Q1_0's minimum is its scale
+    unit = [1.0, -float(sample(1, 0).mean() / sample(0, 1).mean())] if centred else [1.0]
+    _set_factors(format, blocks, np.multiply(unit, deviation / sample(*unit).std()).tolist())
     return blocks.reshape(-1)
+
+
+def _set_factors(format: Format, blocks: NDArray[np.uint8], factors: Sequence[float]) -> None:
+    """Give every block this scale, and minimum if it has one, as nearly as it can hold them."""
+    halves = np.array(factors, np.float16)
+    if format.name == "MXFP4":
+        blocks[:, 0] = 127 + round(log2(factors[0]))
+    elif format.name == "NVFP4":
+        blocks[:, :4] = gguf.quants.NVFP4.fp32_to_ue4m3(np.array(factors))
+    elif format.name == "IQ1_M":
+        nibbles = halves.view(np.uint16) >> np.arange(0, 16, 4) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+    else:
+        blocks[:, _SCALE_OFFSETS.get(format.name, 0) :][:, : halves.nbytes] = halves.view(np.uint8)
 
 
 def _format_of(tensor: str, shape: Shape, mix: str) -> str:
     """The _M mixes follow llama-quantize. Any other has one type, apart from the output matrix."""
-    body = mix.removesuffix("_M")
+    body = mix if mix in FORMATS else mix.removesuffix("_M")
     if tensor == ("token_embd.weight" if shape.tied else "output.weight"):
-        return body if FORMATS[body].bits >= 8 else "Q6_K"
+        return body if FORMATS[body].byte_count(256) >= 256 else "Q6_K"
     if mix != body and tensor.endswith(("attn_v.weight", "ffn_down.weight")):
         layer, first, last = int(tensor.split(".")[1]), shape.layers // 8, 7 * shape.layers // 8
         if not first <= layer < last or (layer - first) % 3 == 2:

@@ -19,13 +19,17 @@ def geometry(heads, kv_heads, head_size):
 class Layer:
     """One attention layer with its cache, and the rows that each sequence has brought so far."""
 
-    def __init__(self, backend, attention, pages=32, page_seed=0):
+    def __init__(self, backend, attention, pages=32, page_seed=0, bidirectional=()):
         self.backend, self.attention = backend, attention
         self.width = (attention.heads + 2 * attention.kv_heads) * attention.head_size
-        self.rng = np.random.default_rng(0)
+        self.rng, self.bidirectional = np.random.default_rng(0), bidirectional
         self.history, self.tables, self.records = {}, {}, {}
         self.cache = backend.grow(None, pages * attention.page_bytes)
         self.free = np.random.default_rng(page_seed).permutation(pages).tolist()
+
+    @property
+    def bound(self):
+        return 5e-5 if "bf16" in (self.attention.key_type.name, self.attention.value_type.name) else BOUND
 
     def grow(self, old_pages, pages):
         self.cache = self.backend.grow(self.cache, pages * self.attention.page_bytes)
@@ -43,7 +47,7 @@ class Layer:
             table = self.tables.setdefault(sequence, [])
             while len(table) * PAGE_TOKENS < len(before) + len(rows):
                 table.append(self.free.pop())
-            step.append(Span([0] * len(rows), len(before), list(table), 1))
+            step.append(Span([0] * len(rows), len(before), list(table), 1, sequence not in self.bidirectional))
         room = room_for(self.backend, step)
         if room not in self.records:
             qkv = self.backend.rows(room.tokens, self.width)
@@ -62,7 +66,8 @@ class Layer:
         actual = self.run(rows)
         ends = np.cumsum([len(new) for new in rows.values()])
         for name, part in zip(rows, np.split(actual, ends[:-1]), strict=True):
-            assert nmse(part, attend(self.history[name], self.attention, len(part))) < BOUND
+            expected = attend(self.history[name], self.attention, len(part), name not in self.bidirectional)
+            assert nmse(part, expected) < self.bound
         return actual
 
 
@@ -79,6 +84,9 @@ class Layer:
         (16, 2, 128),
         (4, 1, 256),
         (20, 1, 64),
+        (2, 1, 192),
+        (4, 2, 320),
+        (4, 1, 512),
     ],
 )
 def test_a_prompt_and_then_generation(backend, heads, kv_heads, head_size):

@@ -8,7 +8,7 @@ from tests.kernels.oracle import random_rows, random_tensor, weights
 
 
 def awkward_width(name):
-    return {1: 100, 32: 96, 256: 768}[FORMATS[name].block_weights]
+    return {1: 100, 32: 96, 64: 192, 128: 384, 256: 768}[FORMATS[name].block_weights]
 
 
 def assert_equal_but_for_rounding(actual, expected):

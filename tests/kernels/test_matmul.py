@@ -74,7 +74,7 @@ def format_cases():
 
 @pytest.mark.parametrize(("name", "tokens", "operation"), list(format_cases()))
 def test_every_format(backend, name, tokens, operation):
-    columns = 768 if FORMATS[name].block_weights == 256 else 576
+    columns = 768 if FORMATS[name].block_weights > 64 else 576
     check(make(backend, operation, name, 331, columns, tokens))
 
 

@@ -20,16 +20,18 @@ CHATML = (
 
 
 def write_gguf(path, metadata=(), tensors=(), **options):
-    """Each tensor is an f32 array, or a pair of such an array and the name of the type to store it in."""
+    """Each tensor is an f32 or int8 array, or a pair of such an array and the name of the type to store it in."""
     writer = gguf.GGUFWriter(path, "llama", **options)
     for key, value in dict(metadata).items():
         value = value.tolist() if isinstance(value, np.ndarray) else value
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     for name, entry in dict(tensors).items():
-        values, type_name = entry if isinstance(entry, tuple) else (entry, "F32")
-        kind = gguf.GGMLQuantizationType[type_name]
-        writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+        if isinstance(entry, tuple):
+            kind = gguf.GGMLQuantizationType[entry[1]]
+            writer.add_tensor(name, gguf.quantize(entry[0], kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(name, entry if entry.dtype == np.int8 else entry.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -116,8 +116,8 @@ def test_missing_file_and_folder(tmp_path):
 
 
 def test_unknown_type_names_tensor_and_type(tmp_path):
-    path = write_gguf(tmp_path / "model.gguf", tensors={"blk.0.w": (random_values(1, 256), "TQ1_0")})
-    with pytest.raises(PunaError, match=r"tensor blk.0.w has type TQ1_0"):
+    path = write_gguf(tmp_path / "model.gguf", tensors={"blk.0.w": np.zeros((1, 256), np.int8)})
+    with pytest.raises(PunaError, match=r"tensor blk.0.w has type I8"):
         read_gguf(path)
 
 

@@ -14,9 +14,10 @@ def test_weights_are_centred_and_of_a_trained_size(mix):
     source = random_model(f"random:llama-tiny:{mix}")
     assert describe(source).tied
     gate, up = (oracle.weights(source.tensors[f"blk.0.ffn_{name}.weight"]) for name in ("gate", "up"))
-    assert gate.std() == pytest.approx(0.02, rel=0.05)
+    coarse_scale = mix.endswith("FP4")  # a power of two, or a few bits
+    assert gate.std() == pytest.approx(0.02, rel=0.42 if coarse_scale else 0.05)
     assert abs(gate.mean()) < 0.005
-    assert (gate != up).mean() > 0.5
+    assert (gate != up).mean() > (0.45 if mix == "Q1_0" else 0.5)  # two values agree half the time
 
 
 def test_llama_1b_has_the_real_models_size_and_mix():
@@ -30,7 +31,7 @@ def test_any_text_survives_the_vocabulary():
     assert b"".join(map(tokenizer.piece, tokenizer.encode(text))).decode() == text
 
 
-@pytest.mark.parametrize("name", ["random:", "random:llama-8b", "random:gpt:Q8_0", "random:llama-8b:IQ1_S"])
+@pytest.mark.parametrize("name", ["random:", "random:llama-8b", "random:gpt:Q8_0", "random:llama-8b:Q8_K"])
 def test_a_wrong_name_lists_the_choices(name):
     with pytest.raises(PunaError, match=r"llama-8b.*Q4_K_M"):
         random_model(name)

@@ -1,133 +1,13 @@
-// Causal attention over the paged cache, a block for each KV head, split and tile of rows.
+// Attention over the paged cache, a block for each KV head, split and tile of rows.
 //
-// A row is one query head of one token, so the heads that share a KV head share a pass over it. For prompts
-// the warps of a block take different rows, and the tensor cores are the limit. With FEW_ROWS
+// For prompts the warps of a block take different rows, and the tensor cores are the limit. With FEW_ROWS
 // they take different keys, and reading the cache is the limit. When GENERATING, the block also adds the
-// new token to the cache, and starts reading the old ones before the previous kernel has ended.
+// new token to the cache, and starts reading the old ones before the previous kernel has ended. Long
+// contexts are split over blocks, and the last to finish merges the parts in order.
 //
-// Long contexts are split over blocks, and the last to finish merges the parts in order. The grid does not
-// depend on the lengths: blocks that have no rows or no keys leave.
-//
-// Shared memory: [queries][SLOTS tiles, keys and values by turns], all as squares (cache.cuh).
-// Defines: FEW_ROWS, GENERATING, WARPS, SLOTS, RESIDENT (blocks an SM), and those of the headers.
-#include "softmax.cuh"
-
-constexpr int THREADS = WARPS * 32, ROWS = FEW_ROWS ? 16 : WARPS * 16;
-constexpr int TILE = FEW_ROWS ? WARPS * KEYS_A_WARP : KEYS_A_WARP, TILE_BYTES = TILE * HEAD * 2;
-constexpr int FEWEST_TILES = FEW_ROWS ? 2 : 8;  // in a split: with fewer, merging costs more than it saves
-static_assert(TILE % PAGE == 0);
-
-// The rows and keys of one block.
-struct Work {
-  const int* table;
-  int first_token, first_position;  // of the sequence's tokens in this step
-  int first_row, rows;              // within the sequence
-  int begin, end;                   // keys
-  int splits;                       // that have keys
-  int kv_head, split, row_tile;
-
-  int token(int row) const { return first_token + (first_row + row) / GROUP; }
-  int position(int row) const { return first_position + (first_row + row) / GROUP; }
-  int head(int row) const { return kv_head * GROUP + (first_row + row) % GROUP; }
-  bool idle() const { return rows <= 0 || split >= splits; }
-};
-
-inline Work find_work(const Attention& a) {
-  const Step& step = a.step;
-  // Later rows see more keys, so they go first.
-  const int row_tile = a.row_tiles - 1 - blockIdx.x / (a.kv_heads * a.splits);
-  if (row_tile < 0) return {};
-  const auto first_tile = [&](int sequence) {
-    return GENERATING ? sequence * ceil_div(GROUP, ROWS) : step.query_starts[sequence] * GROUP / ROWS + sequence;
-  };
-  int sequence = GENERATING ? row_tile / ceil_div(GROUP, ROWS) : 0;
-  for (int past = GENERATING ? 0 : step.counts[1]; sequence + 1 < past;) {
-    const int middle = (sequence + past) / 2;
-    (first_tile(middle) <= row_tile ? sequence : past) = middle;
-  }
-  Work work{step.pages + step.table_starts[sequence], step.query_starts[sequence]};
-  work.kv_head = blockIdx.x % a.kv_heads, work.split = blockIdx.x / a.kv_heads % a.splits, work.row_tile = row_tile;
-  const int tokens = step.query_starts[sequence + 1] - work.first_token;
-  work.first_position = step.lengths[sequence] - tokens;
-  work.first_row = (row_tile - first_tile(sequence)) * ROWS;
-  work.rows = min(ROWS, tokens * GROUP - work.first_row);
-  const int keys = work.position(work.rows - 1) + 1;
-  const int share = max(FEWEST_TILES, ceil_div(ceil_div(keys, TILE), a.splits)) * TILE;
-  work.splits = ceil_div(keys, share);
-  work.begin = work.split * share, work.end = min(keys, work.begin + share);
-  return work;
-}
-
-// The row of a page that holds this thread's 16 bytes, of those from `first` on.
-inline int row_of_piece(u32 first) {
-  const u32 square_row = THREADS % HEAD ? (first + threadIdx.x) / HEAD : first / HEAD + threadIdx.x / HEAD;
-  return square_row * 8 + threadIdx.x % 8;
-}
-
-// Starts copying the `turn`-th of the block's tiles. Positions past the end become zeros, because what the
-// page holds there may be NaN. The place of a token that is being generated is left for the caller.
-inline void fetch(const Attention& a, const Work& work, u8* ring, int turn) {
-#pragma unroll
-  for (int page = 0; page < TILE / PAGE; page++) {
-    const int tile_start = work.begin + turn / 2 * TILE, start = tile_start + page * PAGE;
-    if (tile_start >= work.end) break;
-    const u8* from = page_of(a, work.table, min(start, work.end - 1), work.kv_head, turn % 2);
-    u8* to = ring + turn % SLOTS * TILE_BYTES + page * PAGE_BYTES;
-#pragma unroll
-    for (int first = 0; first < PAGE_BYTES / 16; first += THREADS) {
-      const int piece = first + threadIdx.x, row = row_of_piece(first);
-      if (PAGE_BYTES / 16 % THREADS != 0 && piece >= PAGE_BYTES / 16) break;
-      if (!GENERATING || row != work.first_position - start) copy_async(to + piece * 16, from + piece * 16, row < work.end - start);
-    }
-  }
-  commit_copies();
-}
-
-inline void put_query(const Attention& a, u8* queries, int row, int element, float4 rotated) {
-  *(uint2*)(queries + square_offset(row, element)) = pack_halves(rotated * (a.scale * 1.44269504f));
-}
-
-// A prompt's queries. Rows past the last are zeros.
-inline void load_queries(const Attention& a, const Work& work, u8* queries) {
-  // Eight rows by 16 elements a warp, which is whole sectors of global memory and whole squares of shared.
-  constexpr int PIECES = ROWS / 8 * (HEAD / 16), EACH = ceil_div(PIECES, WARPS), BATCH = lesser(EACH, 8);
-  for (int first = threadIdx.x / 32; first < PIECES; first += BATCH * WARPS) {
-    const auto row = [&](int i) { return (first + i * WARPS) / (HEAD / 16) * 8 + lane_id() / 4; };
-    const auto element = [&](int i) { return (first + i * WARPS) % (HEAD / 16) * 16 + lane_id() % 4 * 4; };
-    float4 values[BATCH];
-#pragma unroll
-    for (int i = 0; i < BATCH; i++) {
-      values[i] = row(i) < work.rows ? load_qkv(a, work.token(row(i)), work.head(row(i)), element(i)) : float4{};
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH; i++) {
-      if (row(i) < ROWS) put_query(a, queries, row(i), element(i), Rotation(a, work.position(row(i)), element(i))(values[i]));
-    }
-  }
-}
-
-// The queries, key and value of a generated token. All else is done while the previous kernel still runs, so
-// that one trip to L2 is all that follows it. The first HEAD / 4 threads return the entry that they appended.
-inline Entry load_token(const Attention& a, const Work& work, u8* queries, bool appends) {
-  constexpr int LINES = THREADS / (HEAD / 4), EACH = ceil_div(lesser(GROUP, ROWS), LINES);
-  const int line = threadIdx.x / (HEAD / 4), element = threadIdx.x % (HEAD / 4) * 4;
-  const auto has_row = [&](int i) { return line < LINES && line + i * LINES < work.rows; };
-  Rotation rotation(a, work.first_position, element);
-  pin(rotation.sines), pin(rotation.cosines);
-  u8* page = page_of(a, work.table, work.first_position, work.kv_head, KEYS);
-  for (int row = work.rows + line; line < LINES && row < ROWS; row += LINES) put_query(a, queries, row, element, {});
-
-  await_predecessor();
-  float4 values[EACH];
-#pragma unroll
-  for (int i = 0; i < EACH; i++) values[i] = load_qkv(a, work.first_token, work.head(has_row(i) ? line + i * LINES : 0), element);
-  const Entry entry = Entry::load(a, work.first_token, work.kv_head, element, rotation);
-#pragma unroll
-  for (int i = 0; i < EACH; i++)
-    if (has_row(i)) put_query(a, queries, line + i * LINES, element, rotation(values[i]));
-  if (appends && work.first_row == 0) entry.store(page, work.first_position, element);
-  return entry;
-}
+// Shared memory: [queries][SLOTS tiles, as the cache has them][a tile widened to f16, for scaled types]
+// Defines: RESIDENT (blocks an SM), SOFTCAP, ALIBI, SINKS, and those of the headers.
+#include "attention_work.cuh"
 
 // The matmul that follows reads the rows of padding tokens too.
 inline void clear_padding(const Attention& a, int tokens) {
@@ -135,16 +15,36 @@ inline void clear_padding(const Attention& a, int tokens) {
     for (int i = threadIdx.x * 4; i < a.out_stride; i += THREADS * 4) *(float4*)(a.out + size_t(token) * a.out_stride + i) = {};
 }
 
+// Caps, biases and masks the scores of the keys from `start` on, for the rows from `row` on.
+inline void adjust(const Attention& a, const Work& work, Softmax& softmax, int row, int start) {
+  if (SOFTCAP) {  // tanh by way of exp: its own instruction is too coarse for a cap of 50
+    const float cap = a.softcap * LOG2_E, slope = 2 / a.softcap;
+    softmax.change_scores([&](float score, int, int) { return cap - __fdividef(2 * cap, fast_exp2(score * slope) + 1); });
+  }
+  if (ALIBI) {
+    const float slopes[] = {a.slopes[work.head(row)] * LOG2_E, a.slopes[work.head(row + 8)] * LOG2_E};
+    softmax.change_scores([&](float score, int side, int key) {
+      return score - slopes[side] * abs(work.position(row + 8 * side) - start - key);
+    });
+  }
+  if (start < work.first_key(ROWS - 1) || start + KEYS_A_WARP > work.key_limit(0)) {
+    const int from[] = {work.first_key(row) - start, work.first_key(row + 8) - start};
+    const int limits[] = {work.key_limit(row) - start, work.key_limit(row + 8) - start};
+    softmax.change_scores([&](float score, int side, int key) {
+      return key >= limits[side] || WINDOW && key < from[side] ? 2 * NO_SCORE : score;
+    });
+  }
+}
+
 // Brings the warps' results together, and then those of the splits.
 inline void finish(const Attention& a, const Work& work, const Softmax& softmax, float* shared, int warp) {
   constexpr int SPLIT_FLOATS = ROWS * PARTIAL_FLOATS;
-  const int tile = work.row_tile * a.kv_heads + work.kv_head;
   const bool split = work.splits > 1;
-  const auto parked = [&](int part, int row) { return a.parked + (size_t(tile) * a.splits + part) * SPLIT_FLOATS + row * PARTIAL_FLOATS; };
-  const auto result = [&](int row) { return a.out + size_t(work.token(row)) * a.out_stride + work.head(row) * HEAD; };
+  const auto parked = [&](int part, int row) { return a.parked + (size_t(work.job) * a.splits + part) * SPLIT_FLOATS + row * PARTIAL_FLOATS; };
+  const auto result = [&](int row) { return a.out + size_t(work.token(row)) * a.out_stride + work.head(row) * HEAD + work.first_element; };
   const auto block_result = [&](int row) { return split ? parked(work.split, row) : result(row); };
   const auto for_each_quad = [&](auto body) {
-    for (int i = threadIdx.x * 4; i < work.rows * HEAD; i += THREADS * 4) body(i / HEAD, i % HEAD);
+    for (int i = threadIdx.x * 4; i < work.rows * OUT; i += THREADS * 4) body(i / OUT, i % OUT);
   };
 
   if (FEW_ROWS) __syncthreads();  // `shared` was the ring
@@ -162,7 +62,7 @@ inline void finish(const Attention& a, const Work& work, const Softmax& softmax,
   }
   if (!split) return;
   __syncthreads();
-  if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(a.arrivals + tile, work.splits))) return;
+  if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(a.arrivals + work.job, work.splits))) return;
   for_each_quad([&](int row, int element) { merge<true>(result(row), false, parked(0, row), work.splits, SPLIT_FLOATS, element); });
 }
 
@@ -181,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
 
   if (!GENERATING) await_predecessor();
 #pragma unroll
-  for (int turn = 0; turn < SLOTS - 1; turn++) fetch(a, work, ring, turn);
+  for (int turn = 0; turn < SLOTS - 1; turn++) fetch(a, work, ring, turn, Kind(turn % 2));
   const int element = threadIdx.x * 4;
   const bool appends = GENERATING && work.end > work.first_position && element < HEAD;
   Entry entry;
@@ -190,27 +90,35 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
 
   const int first_row = FEW_ROWS ? 0 : warp * 16, first_key = FEW_ROWS ? warp * KEYS_A_WARP : 0;
   const u8* own_queries = queries + (WGMMA_ATTENTION ? first_row / 64 * 64 : first_row) * HEAD * 2;
+  const int own_row = first_row + lane_id() / 4;
   Softmax softmax;
+  if (SINKS && work.split == 0 && first_key == 0)
+    for (int side = 0; side < 2; side++) softmax.add_sink(side, a.sinks[work.head(own_row + 8 * side)] * LOG2_E);
+
   for (int start = work.begin, turn = 0; start < work.end; start += TILE) {
-    const auto next_tile = [&](Kind kind) {
-      u8* tile = ring + turn % SLOTS * TILE_BYTES;
-      if (appends && work.first_position < start + TILE)
-        *(uint2*)(tile + square_offset(work.first_position - start, element)) = entry.halves[kind];
-      await_copies<SLOTS - 2>();
+    const auto share_writes = [] {
       if constexpr (WGMMA_ATTENTION) publish_shared();
       __syncthreads();
-      fetch(a, work, ring, turn++ + SLOTS - 1);
+    };
+    const auto next_tile = [&](auto type, Kind kind) {
+      using Type = decltype(type);
+      u8* tile = ring + u32(turn) % SLOTS * SLOT_BYTES;
+      if (appends && work.first_position < start + TILE)
+        Type::store(tile, work.first_position - start, element, kind == KEYS ? entry.key : entry.value);
+      await_copies<SLOTS - 2>();
+      share_writes();
+      fetch(a, work, ring, turn++ + SLOTS - 1, Kind((kind + SLOTS - 1) % 2));
+      if constexpr (Type::SCALED) {
+        widen_tile<Type>(ring + SLOTS * SLOT_BYTES, tile, work.end - start);
+        share_writes();
+        tile = ring + SLOTS * SLOT_BYTES;
+      }
       return tile + first_key * HEAD * 2;
     };
-    softmax.score(own_queries, next_tile(KEYS));
-    if (start + TILE > work.position(0)) {
-      const auto visible = [&](int side) {
-        return min(work.end, work.position(first_row + side * 8 + lane_id() / 4) + 1) - start - first_key;
-      };
-      softmax.mask({visible(0), visible(1)});
-    }
+    softmax.score(own_queries, next_tile(Keys{}, KEYS));
+    adjust(a, work, softmax, own_row, start + first_key);
     softmax.weigh();
-    softmax.add_values(next_tile(VALUES));
+    softmax.add_values(next_tile(Values{}, VALUES) + work.first_element * 16);
   }
   finish(a, work, softmax, (float*)ring, warp);
   clear_padding(a, tokens);

@@ -1,13 +1,38 @@
 """Choosing attention's tiles and splits."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
+from puna.errors import PunaError
+from puna.kernels.backend import Attention
 from puna.kernels.cuda.device import Device, Kernel, Plan, Program, ceil_div
+from puna.kernels.formats.cache import scale_group
 from puna.kernels.step import PAGE_TOKENS, StepShape
 
-
-FEW_ROWS = 128
+FEW_ROWS = 256
 """Up to this many rows a sequence, small tiles that each read all the keys beat a large one that is split."""
+
+
+class Tiling(NamedTuple):
+    few_rows: bool
+    """The warps take different keys, not different rows."""
+    warps: int
+    resident: int
+    slots: int
+
+    @property
+    def rows(self) -> int:
+        return 16 if self.few_rows else 16 * self.warps
+
+    @property
+    def keys(self) -> int:
+        return 16 * self.warps if self.few_rows else 64
+
+    def shared_bytes(self, attention: Attention) -> int:
+        size, types = attention.head_size, (attention.key_type, attention.value_type)
+        ring = self.slots * max(kind.head_bytes(size) for kind in types) + any(kind.peak for kind in types) * 2 * size
+        partials = self.few_rows * (out_elements(size) + 4) * 4  # they take the ring's place at the end
+        return self.rows * 2 * size + self.keys * max(ring, partials)
 
 
 class AttentionPlan(NamedTuple):
@@ -16,48 +41,61 @@ class AttentionPlan(NamedTuple):
     splits: int
 
 
-def plan_attention(device: Device, room: StepShape, heads: int, kv_heads: int, head_size: int) -> AttentionPlan:
-    group, row_bytes = heads // kv_heads, head_size * 2
-    few_rows = room.generating or room.tokens * group <= FEW_ROWS * room.sequences
-    wgmma = device.has_wgmma and not few_rows
-    if few_rows:
-        warps = 8 if (16 + 3 * 128) * row_bytes <= device.shared_budget(2) else 4
-        rows, tile = 16, warps * 16
-    else:
-        warps = 8 if wgmma else 4
-        rows, tile = warps * 16, 64
-    if room.generating:
-        row_tiles = room.sequences * ceil_div(group, rows)
-    else:  # each sequence may end in a tile that is not full
-        row_tiles = ceil_div(room.tokens * group, rows) + room.sequences - 1
+def out_elements(head_size: int) -> int:
+    """Of a head's result, what one block can hold in registers."""
+    return head_size if head_size <= 256 else head_size // 2
 
-    def shared_bytes(slots: int) -> int:
-        """With few rows, the ring also takes the warps' partial results at the end."""
-        return rows * row_bytes + max(slots * tile * row_bytes, few_rows * tile * (head_size + 4) * 4)
 
-    resident = 2 if head_size <= 128 and shared_bytes(2) <= device.shared_budget(2) else 1
-    slots = next((n for n in (4, 3) if shared_bytes(n) <= device.shared_budget(resident)), 2)
+def choose_tiling(device: Device, attention: Attention, few_rows: bool) -> Tiling:
+    """The first that fits, from the fastest down. Large heads need all of an SM's registers."""
+    residents = (2, 1) if attention.head_size <= 128 else (1,)
+    shapes = [] if few_rows else [(False, warps) for warps in ((8, 4) if device.has_wgmma else (4,))]
+    shapes += [(True, warps) for warps in (8, 4, 2, 1)]
+    tilings = (Tiling(*shape, resident, slots) for shape in shapes for resident in residents for slots in (4, 3, 2))
+    return next(t for t in tilings if t.shared_bytes(attention) <= device.shared_budget(t.resident))
+
+
+@lru_cache(maxsize=256)
+def plan_attention(device: Device, room: StepShape, attention: Attention) -> AttentionPlan:
+    size, group = attention.head_size, attention.heads // attention.kv_heads
+    types = attention.key_type, attention.value_type
+    if device.arch < 80 and any(kind.name == "bf16" for kind in types):
+        raise PunaError(f"the {device.name} has no bf16 arithmetic; choose another cache type")
+    tiling = choose_tiling(device, attention, room.generating or room.tokens * group <= FEW_ROWS * room.sequences)
+    fused = room.generating and not any(kind.peak for kind in types) and size // 4 <= tiling.warps * 32
     program = Program.of(
         "attention.cu",
         ARCH=device.arch,
-        HEAD=head_size,
+        HEAD=size,
+        OUT=out_elements(size),
         GROUP=group,
         PAGE=PAGE_TOKENS,
-        FEW_ROWS=few_rows,
-        GENERATING=room.generating,
-        WGMMA_ATTENTION=wgmma,
-        WARPS=warps,
-        KEYS_A_WARP=16 if few_rows else tile,
-        SLOTS=slots,
-        RESIDENT=resident,
+        KEY_TYPE=attention.key_type.name,
+        VALUE_TYPE=attention.value_type.name,
+        SCALE_GROUP=scale_group(size),
+        WINDOW=attention.window,
+        SOFTCAP=bool(attention.softcap),
+        ALIBI=bool(attention.slopes),
+        SINKS=bool(attention.sinks),
+        FEW_ROWS=tiling.few_rows,
+        GENERATING=fused,
+        WGMMA_ATTENTION=device.has_wgmma and not tiling.few_rows,
+        WARPS=tiling.warps,
+        KEYS_A_WARP=16 if tiling.few_rows else tiling.keys,
+        SLOTS=tiling.slots,
+        RESIDENT=tiling.resident,
     )
 
-    # Few rows leave half of each SM to the next matmul.
-    splits = max(1, (1 if few_rows else resident) * device.sm_count // (kv_heads * row_tiles))
-    blocks = max(kv_heads * splits * row_tiles, device.lockstep_blocks * few_rows)
-    attend = Kernel(program, "attend", (blocks, 1, 1), warps * 32, shared_bytes(slots))
+    if fused:
+        row_tiles = room.sequences * ceil_div(group, tiling.rows)
+    else:  # each sequence may end in a tile that is not full
+        row_tiles = ceil_div(room.tokens * group, tiling.rows) + room.sequences - 1
+    jobs = row_tiles * attention.kv_heads * size // out_elements(size)
+    # A generating step leaves half of each SM to the next matmul.
+    splits = max(1, (1 if room.generating else tiling.resident) * device.sm_count // jobs)
+    blocks = max(jobs * splits, device.lockstep_blocks * tiling.few_rows)
+    attend = Kernel(program, "attend", (blocks, 1, 1), tiling.warps * 32, tiling.shared_bytes(attention))
     append = Kernel(program, "append", (room.tokens, 1, 1), 256)
-    split_tiles = kv_heads * row_tiles if splits > 1 else 0
-    parked_bytes = split_tiles * splits * rows * (head_size + 4) * 4
-    plan = Plan((attend,) if room.generating else (append, attend), parked_bytes, split_tiles)
-    return AttentionPlan(plan, row_tiles, splits)
+    split_jobs = jobs if splits > 1 else 0
+    parked_bytes = split_jobs * splits * tiling.rows * (out_elements(size) + 4) * 4
+    return AttentionPlan(Plan((attend,) if fused else (append, attend), parked_bytes, split_jobs), row_tiles, splits)

@@ -66,6 +66,8 @@ class CudaBackend:
 
     def grow(self, cache: Array | None, byte_count: int) -> Array:
         larger = self.gpu.empty((byte_count,))
+        if not self.gpu.poison:  # attention copies whole pages of scaled types, and drops what is unused
+            self.gpu.fill(larger, 0)
         if cache is not None:
             self.gpu.copy(larger, cache, cache.nbytes)
         return larger

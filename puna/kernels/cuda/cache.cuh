@@ -1,16 +1,13 @@
 // The paged cache of keys and values, and the rotation that comes before it.
 //
-// A page is [KV head][keys, values][64 positions x HEAD] in f16. Those matrices are stored as 8 x 8 squares,
-// [position / 8][element / 8][8][8], which both ldmatrix and wgmma read without bank conflicts, transposed or
-// not: a page goes to shared memory as it is.
-//
-// Defines: HEAD, the size of a head; GROUP, the query heads for each KV head; PAGE, the positions in a page.
+// A page is [KV head][keys, values][PAGE positions], each part as cache_types.cuh lays it out.
+// Defines: GROUP, the query heads for each KV head; PAGE; KEY_TYPE; VALUE_TYPE.
 #pragma once
-#include "ptx.cuh"
+#include "cache_types.cuh"
 
 // The arrays of Python's `StepLayout`.
 struct Step {
-  const int *positions, *owners, *logit_rows, *counts, *query_starts, *lengths, *table_starts, *pages;
+  const int *positions, *owners, *logit_rows, *counts, *query_starts, *lengths, *causal, *table_starts, *pages;
 };
 
 struct Attention {
@@ -19,20 +16,24 @@ struct Attention {
   float* out;
   u8* cache;
   const u32* turns;  // for each pair of a head: the angle that a position adds, in 2^-32 of a circle
+  const float *slopes, *sinks;
   float* parked;
   u32* arrivals;
   int tokens, kv_heads, qkv_stride, out_stride, row_tiles, splits;
-  float scale;
+  float scale, softcap;
 };
 
 enum Kind { KEYS, VALUES };
 
-constexpr int PAGE_BYTES = PAGE * HEAD * 2;  // of one head's keys
+using Keys = KEY_TYPE;
+using Values = VALUE_TYPE;
 
-inline int square_offset(int row, int element) { return (row / 8 * HEAD + element / 8 * 8 + row % 8) * 16 + element % 8 * 2; }
-
-inline u8* page_of(const Attention& a, const int* table, int position, int kv_head, int kind) {
-  return a.cache + ((size_t(table[position / PAGE]) * a.kv_heads + kv_head) * 2 + kind) * PAGE_BYTES;
+// The band that holds a position.
+inline u8* band_of(const Attention& a, const int* table, u32 position, int kv_head, Kind kind) {
+  const size_t head = size_t(table[position / PAGE]) * a.kv_heads + kv_head;
+  const int band = position % PAGE / 8;
+  return a.cache + head * (PAGE / 8 * (Keys::BAND_BYTES + Values::BAND_BYTES)) +
+         (kind == KEYS ? band * Keys::BAND_BYTES : PAGE / 8 * Keys::BAND_BYTES + band * Values::BAND_BYTES);
 }
 
 // `head` counts through the queries, the keys and the values.
@@ -58,34 +59,32 @@ struct Rotation {
   }
 };
 
-// Four elements of a token's key and value, as the cache holds them.
+// Four elements of a token's key and of its value.
 struct Entry {
-  uint2 halves[2];
+  float4 key, value;
 
   static Entry load(const Attention& a, int token, int kv_head, int element, Rotation rotation) {
     const int key_head = a.kv_heads * GROUP + kv_head;
     const float4 key = load_qkv(a, token, key_head, element), value = load_qkv(a, token, key_head + a.kv_heads, element);
-    return {pack_halves(rotation(key)), pack_halves(value)};
+    return {rotation(key), value};
   }
 
-  void store(u8* keys_page, int position, int element) const {
-    u8* at = keys_page + square_offset(position % PAGE, element);
-    *(uint2*)at = halves[KEYS];
-    *(uint2*)(at + PAGE_BYTES) = halves[VALUES];
+  void store(u8* key_band, u8* value_band, int position, int element) const {
+    if (Keys::SCALED || key_band) Keys::store(key_band, position % 8, element, key);
+    if (Values::SCALED || value_band) Values::store(value_band, position % 8, element, value);
   }
 };
 
 // One block a token.
 extern "C" __global__ void append(const __grid_constant__ Attention a) {
   release_successor();
-  const int token = blockIdx.x, position = a.step.positions[token];
+  const int token = blockIdx.x, position = a.step.positions[token], width = a.kv_heads * HEAD;
   const int* table = a.step.pages + a.step.table_starts[a.step.owners[token]];
   const bool padding = token >= a.step.counts[0];
   await_predecessor();
-  if (padding) return;
-  for (int i = threadIdx.x * 4; i < a.kv_heads * HEAD; i += blockDim.x * 4) {
-    const int kv_head = i / HEAD, element = i % HEAD;
-    u8* page = page_of(a, table, position, kv_head, KEYS);
-    Entry::load(a, token, kv_head, element, Rotation(a, position, element)).store(page, position, element);
+  for (int first = 0; !padding && first < width; first += blockDim.x * 4) {
+    const int i = first + threadIdx.x * 4, kv_head = i % width / HEAD, element = i % HEAD;
+    const auto band = [&](Kind kind) { return i < width ? band_of(a, table, position, kv_head, kind) : nullptr; };
+    Entry::load(a, token, kv_head, element, Rotation(a, position, element)).store(band(KEYS), band(VALUES), position, element);
   }
 }

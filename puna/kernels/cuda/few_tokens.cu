@@ -5,7 +5,7 @@
 // that meet in a tile add their sums in shared memory, in a fixed order.
 //
 // Shared memory: [RING_BYTES for each warp][slices, if SELF_STAGED][sums of tile + warp][token][row]
-// Defines: WARPS, RESIDENT (blocks an SM), RING_BYTES, SELF_STAGED (else `stage` has run), and those of the headers.
+// Defines: WARPS, RING_BYTES, SELF_STAGED (else `stage` has run), and those of the headers.
 #include "bulk.cuh"
 #include "slices.cuh"
 
@@ -129,7 +129,7 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   }
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) matmul(const __grid_constant__ Matmul m) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 2) matmul(const __grid_constant__ Matmul m) {
   extern __shared__ __align__(128) u8 memory[];
   __shared__ Shared shared;
   release_successor();

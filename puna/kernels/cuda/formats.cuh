@@ -6,11 +6,23 @@
 #pragma once
 #include "ptx.cuh"
 
+// PLAIN codes are repacked into bit planes. codebooks.cuh explains the others.
+enum Coding { PLAIN, LEVELS, VERBATIM };
+
+struct Plain {
+  static constexpr Coding CODING = PLAIN;
+};
+struct Verbatim {
+  static constexpr Coding CODING = VERBATIM;
+  static constexpr int CODES_AT = 0;
+};
+
 struct Scale {
   float scale, minimum;
 };
 
 inline float half_at(const u8* bytes) { return half_to_float(*(const u16*)bytes); }
+inline u32 word_at(const u8* bytes) { return ((const u16*)bytes)[0] | ((const u16*)bytes)[1] << 16; }
 // Through the mantissa, because the conversion instruction runs at a quarter of the rate.
 inline float small_float(int value) { return __int_as_float(0x4b400000 + value) - 12582912.f; }
 inline u32 bit_field(u32 word, int index, int width) { return word >> index * width & (1 << width) - 1; }
@@ -31,7 +43,7 @@ struct BF16 {
   static float value(u32 bits) { return __uint_as_float(bits << 16); }
 };
 
-struct Q4_0 {
+struct Q4_0 : Plain {
   static constexpr int CODES_AT = 2;
   static u32 code(const u8* codes, int i) { return strided_code<4, 16>(codes, i); }
   static Scale scale(const u8* header, int group) { return {half_at(header + 2 * group), 0}; }
@@ -57,7 +69,7 @@ struct Q8_0 : Q4_0 {
   static u32 code(const u8* codes, int i) { return codes[i] ^ 128; }
 };
 
-struct Q2_K {
+struct Q2_K : Plain {
   static constexpr int CODES_AT = 16;
   static u32 code(const u8* codes, int i) { return strided_code<2, 32>(codes, i); }
   static Scale scale(const u8* header, int group) {
@@ -66,7 +78,7 @@ struct Q2_K {
   }
 };
 
-struct Q3_K {
+struct Q3_K : Plain {
   static constexpr int CODES_AT = 0;
   static u32 code(const u8* codes, int i) {
     return strided_code<2, 32>(codes + 32, i) | strided_code<1, 32>(codes, i) << 2;
@@ -77,7 +89,7 @@ struct Q3_K {
   }
 };
 
-struct Q4_K {
+struct Q4_K : Plain {
   static constexpr int CODES_AT = 16;
   static u32 code(const u8* codes, int i) { return strided_code<4, 32>(codes, i); }
   // Six bits each. Groups 4 to 7 have their low four in h.w, and their high two above those of groups 0 to 3.
@@ -96,7 +108,7 @@ struct Q5_K : Q4_K {
   static u32 code(const u8* codes, int i) { return Q4_K::code(codes + 32, i) | strided_code<1, 32>(codes, i) << 4; }
 };
 
-struct Q6_K {
+struct Q6_K : Plain {
   static constexpr int CODES_AT = 0;
   static u32 code(const u8* codes, int i) {
     return strided_code<4, 64>(codes, i) | strided_code<2, 32>(codes + 128, i) << 4;
@@ -104,4 +116,35 @@ struct Q6_K {
   static Scale scale(const u8* header, int group) {
     return {half_at(header + 16) * small_float((signed char)header[group]), 0};
   }
+};
+
+struct Q2_0 : Q4_0 {
+  static u32 code(const u8* codes, int i) { return strided_code<2, 1>(codes, i); }
+  static Scale scale(const u8* header, int group) { return Q4_0::scale(header, group / 2); }
+};
+
+struct Q1_0 : Q4_0 {
+  static u32 code(const u8* codes, int i) { return strided_code<1, 1>(codes, i); }
+  static Scale scale(const u8* header, int group) {
+    const float d = half_at(header + group / 4 * 2);
+    return {2 * d, d};
+  }
+};
+
+struct TQ2_0 : Plain {
+  static constexpr int CODES_AT = 0;
+  static u32 code(const u8* codes, int i) { return strided_code<2, 32>(codes, i); }
+  static Scale scale(const u8* header, int) { return {half_at(header), 0}; }
+};
+
+// A byte is a fraction of five base-3 digits: times 3^n it has the n-th in front, and times 3 that is the carry.
+struct TQ1_0 : Verbatim {
+  static u32 values(const u8* block, int step, int t) {
+    const int digit = step < 10 ? step / 2 : step < 15 ? step - 10 : t;
+    const u32 bytes = word_at(block + (step < 10 ? step % 2 * 16 + 4 * t : step < 15 ? 32 + 4 * t : 48));
+    const u32 power = bit_field(0x1b090301, digit % 4, 8) * (digit == 4 ? 81 : 1);
+    const auto carries = [&](u32 pair) { return ((pair & 0x00ff00ff) * power & 0x00ff00ff) * 3; };
+    return __byte_perm(carries(bytes), carries(bytes >> 8), 0x7351) - 0x01010101;
+  }
+  static Scale scale(const u8* block, int) { return {half_at(block + 52), 0}; }
 };

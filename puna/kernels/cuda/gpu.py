@@ -59,7 +59,7 @@ class Gpu:
             raise PunaError(f"the {name} is too old: puna needs compute capability 7.5 (Turing) or later")
         sizes = properties["multiProcessorCount"], properties["sharedMemPerMultiprocessor"]
         self.device = device or Device(name, self._arch, *sizes)
-        self._poison = poison
+        self.poison = poison
         self._announce = cache(lambda: progress and progress("compiling GPU kernels (once on this machine)"))
         self._scratch: dict[str, Array] = {}
         self._modules: dict[Program, Any] = {}
@@ -85,7 +85,7 @@ class Gpu:
             message = f"the {self.device.name} is out of memory: {need:,} MiB more needed, {free:,} MiB free"
             raise OutOfMemoryError(message) from error
         array = cupy.ndarray(shape, dtype, memory)
-        if self._poison:
+        if self.poison:
             self.fill(array, 0xFF)
         return array
 

@@ -5,17 +5,13 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from puna.kernels.cuda.device import KIB, Device, Kernel, Plan, Program, ceil_div, round_up
+from puna.kernels.cuda.units import table_defines, unit_bytes, unit_columns, unit_type
 from puna.kernels.formats import Format
 
 Ending = Literal["STORE", "ADD", "GATE_PAIRS", "GATE_STORED"]
 """What happens to the product; matmul.cuh has the meanings."""
 
 FEW_TOKENS = 8
-BLOCKS = 1
-SELF = 0.45
-FEW_TOKENS_WARPS = 8
-FEW_TOKENS_RESIDENT = 2
-"""The second block of an SM belongs to the next kernel, which is already fetching its weights."""
 
 
 class Product(NamedTuple):
@@ -36,6 +32,11 @@ class Product(NamedTuple):
     def unit_bytes(self) -> int:
         return max(unit_bytes(format) for format, _ in self.parts)
 
+    @property
+    def stage_blocks(self) -> int:
+        """That share a token in slices.cuh. A norm needs the whole row in one."""
+        return 1 if self.normalize else ceil_div(self.columns, 4096)
+
     def program(self, source: str, device: Device, tile_tokens: int, **defines: int) -> Program:
         return Program.of(
             source,
@@ -46,6 +47,7 @@ class Product(NamedTuple):
             NORMALIZE=self.normalize,
             ENDING=self.ending,
             TOKENS=tile_tokens,
+            **table_defines(format for format, _ in self.parts),
             **defines,
         )
 
@@ -66,22 +68,6 @@ class MatmulPlan(NamedTuple):
     plan: Plan
     shares: tuple[Share, ...]
     staged_bytes: int
-
-
-def unit_columns(format: Format) -> int:
-    return 256 if format.quantized else 2048 // format.bits
-
-
-def unit_bytes(format: Format) -> int:
-    return format.byte_count(16 * unit_columns(format))
-
-
-def unit_type(format: Format) -> str:
-    """Its name in unit.cuh."""
-    if not format.quantized:
-        return f"FloatUnit<{format.name},{format.bits}>"
-    sizes = (format.block_weights, format.block_bytes, format.bits, format.group, format.zero)
-    return f"QuantizedUnit<{format.name},{','.join(map(str, sizes))},{int(format.has_minimum)}>"
 
 
 def token_tile(device: Device, tokens: int) -> int:
@@ -132,8 +118,8 @@ def split_stream(tiles: int, turns: int, blocks: int, transfer_cost: float) -> S
 
 
 def _plan_few_tokens(device: Device, product: Product) -> MatmulPlan:
-    tokens, warps = product.tokens, FEW_TOKENS_WARPS
-    budget = device.shared_budget(FEW_TOKENS_RESIDENT)
+    tokens, warps = product.tokens, 8
+    budget = device.shared_budget(2)  # with bulk copies, the other half of an SM is the next kernel's
     bulk_copies = device.arch >= 90 and budget >= 64 * KIB
     tiles = [count for _, count in product.parts]
     costs = [count * format.byte_count(16 * 256) for format, count in product.parts]
@@ -147,13 +133,13 @@ def _plan_few_tokens(device: Device, product: Product) -> MatmulPlan:
 
     # Every block staging the activations for itself saves a launch, until that crowds out the weights.
     staged_bytes = product.slices_bytes(tokens, product.columns)
-    self_staged = staged_bytes <= budget * (SELF if bulk_copies else 0.8)
+    self_staged = staged_bytes <= budget * (0.25 if bulk_copies else 0.8)
     shared += staged_bytes * self_staged
     ring_bytes = (budget - shared) // warps // 128 * 128 * bulk_copies
 
-    defines = {"WARPS": warps, "RESIDENT": FEW_TOKENS_RESIDENT, "RING_BYTES": ring_bytes, "SELF_STAGED": self_staged}
-    program = product.program("few_tokens.cu", device, tokens, **defines)
-    stage = Kernel(program, "stage", (tokens, 1, 1), 256)
+    defines = {"WARPS": warps, "RING_BYTES": ring_bytes, "SELF_STAGED": self_staged}
+    program = product.program("few_tokens.cu", device, tokens, STAGE_BLOCKS=product.stage_blocks, **defines)
+    stage = Kernel(program, "stage", (tokens, product.stage_blocks, 1), 256)
     matmul = Kernel(program, "matmul", (sum(shares), 1, 1), warps * 32, shared + warps * ring_bytes)
     plan = Plan((matmul,) if self_staged else (stage, matmul), 0, 0)
     return MatmulPlan(plan, tuple(map(Share, shares)), 0 if self_staged else staged_bytes)
@@ -163,8 +149,8 @@ def _plan_mma(device: Device, product: Product) -> MatmulPlan:
     tile, warps = token_tile(device, product.tokens), 8
     shared = 2 * product.slices_bytes(tile, 256) // (1 if product.quantized else 2)
     resident = 2 if shared <= device.shared_budget(2) else 1
-    program = product.program("mmq_mma.cu", device, tile, WARPS=warps)
-    stage = Kernel(program, "stage", (product.tokens, 1, 1), 256)
+    program = product.program("mmq_mma.cu", device, tile, WARPS=warps, STAGE_BLOCKS=product.stage_blocks)
+    stage = Kernel(program, "stage", (product.tokens, product.stage_blocks, 1), 256)
     matmul = Kernel(program, "matmul", (resident * device.sm_count, 1, 1), warps * 32, shared)
     staged_bytes = product.slices_bytes(product.tokens, product.columns)
     return _share_tiles(device, product, stage, matmul, warps, staged_bytes)
@@ -183,15 +169,15 @@ def _plan_wgmma(device: Device, product: Product) -> MatmulPlan:
     turn_bytes, x_bytes = warps * product.unit_bytes, tile * 128
     x_a_turn = max(unit_columns(format) for format, _ in product.parts) // 64
     weight_ring = max(2, budget // (turn_bytes + x_a_turn * x_bytes)) * turn_bytes
-    x_slots = min(16, (budget - weight_ring) // x_bytes)
+    x_slots = min(10, (budget - weight_ring) // x_bytes)
 
     columns = round_up(product.columns, 256)
     threads = (warps + (4 if tile == 128 else 2)) * 32
-    stage_threads = 256 if columns <= (16384 if resident > 1 else 8192) else 512 if columns <= 32768 else 1024
-    defines = {"WARPS": warps, "THREADS": threads, "STAGE_THREADS": stage_threads, "RESIDENT": resident + (tile <= 32 and resident > 1)}
+    stage_threads = 256 if columns <= 8192 else 512 if columns <= 32768 else 1024
+    defines = {"WARPS": warps, "THREADS": threads, "STAGE_THREADS": stage_threads, "RESIDENT": resident}
     program = product.program("mmq_wgmma.cu", device, tile, WEIGHT_RING_BYTES=weight_ring, X_SLOTS=x_slots, **defines)
     stage = Kernel(program, "stage", (product.tokens, 1, 1), stage_threads)
-    matmul = Kernel(program, "matmul", (device.sm_count * BLOCKS, 1, 1), threads, weight_ring + x_slots * x_bytes)
+    matmul = Kernel(program, "matmul", (device.sm_count * resident, 1, 1), threads, weight_ring + x_slots * x_bytes)
     return _share_tiles(device, product, stage, matmul, warps, product.tokens * columns * 2)
 
 
@@ -205,9 +191,9 @@ def _share_tiles(
     turns = [ceil_div(product.columns, width) for width in columns]
     most_blocks = apportion(matmul.grid[0], tiles, [a * b for a, b in zip(tiles, turns, strict=True)])
     shares = tuple(
-        split_stream(count, length, blocks, tile / width / 1) if device.stream_k else Share(min(blocks, count))
+        split_stream(count, length, blocks, tile / width) if device.stream_k else Share(min(blocks, count))
         for count, length, blocks, width in zip(tiles, turns, most_blocks, columns, strict=True)
     )
-    blocks = max(sum(share.blocks for share in shares), device.lockstep_blocks)
+    blocks = sum(share.blocks for share in shares)
     plan = Plan((stage, matmul._replace(grid=(blocks, 1, 1))), 2 * blocks * warps * 16 * tile * 4, blocks * warps)
     return MatmulPlan(plan, shares, staged_bytes)

@@ -1,13 +1,15 @@
 """Weights on the device: uploading and repacking them into units (unit.cuh), and reading rows back."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
 from puna.kernels.backend import Rows
 from puna.kernels.cuda.device import Device, Kernel, Program, ceil_div
 from puna.kernels.cuda.gpu import Array, Launch
-from puna.kernels.cuda.matmul_plan import Ending, unit_bytes, unit_columns, unit_type
+from puna.kernels.cuda.matmul_plan import Ending
+from puna.kernels.cuda.units import table_defines, unit_bytes, unit_columns, unit_type
 from puna.kernels.cuda.uploader import PIECE_BYTES, Uploader
 from puna.kernels.formats import Format, Tensor
 
@@ -55,9 +57,10 @@ def dequantize(device: Device, out: Rows, matrix: DeviceMatrix, ids: Array | Non
     return Launch(kernel, (out.memory, out.stride, part.units, matrix.columns, ids))
 
 
+@cache
 def _program(device: Device, format: Format) -> Program:
     block = {"FILE_WEIGHTS": format.block_weights, "FILE_BYTES": format.block_bytes}
-    return Program.of("weights.cu", ARCH=device.arch, UNIT=unit_type(format), **block)
+    return Program.of("weights.cu", ARCH=device.arch, UNIT=unit_type(format), **block, **table_defines([format]))
 
 
 def _repack(uploader: Uploader, stack: Sequence[tuple[Tensor, ...]]) -> Array:

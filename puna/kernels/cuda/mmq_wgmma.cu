@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(STAGE_THREADS) stage(const __grid_c
   }
 }
 
-constexpr int MOST_SLOTS = 16;
+constexpr int MOST_SLOTS = 10;
 
 struct RingBarriers {
   Barrier full[MOST_SLOTS], empty[MOST_SLOTS];
@@ -71,17 +71,15 @@ struct Ring {
     position.advance(SLOTS);
   }
 
-  const u8* acquire() {
-    const u8* full = slot();
+  const u8* acquire() const {
     barriers.full[position.slot].await(position.parity);
-    position.advance(SLOTS);
-    return full;
+    return slot();
   }
 
-  // The slot acquired last, or the one before it.
-  void release(int back = 1) {
+  void release() {
     __syncwarp();
-    if (lane_id() == 0) barriers.empty[position.slot - back + (position.slot < back ? SLOTS : 0)].arrive();
+    if (lane_id() == 0) barriers.empty[position.slot].arrive();
+    position.advance(SLOTS);
   }
 };
 
@@ -127,37 +125,28 @@ struct Pipeline {
     });
   }
 
-  // The tensor cores work on one group of STEPS while the next is unpacked.
-  void multiply_unit(float (&sums)[SUMS], Unit unit, bool first) {
-    constexpr int STEPS = 2;
-    u64 b;
+  void multiply_64_columns(float (&sums)[SUMS], Unit unit, int first_step) {
+    uint4 a[4];
 #pragma unroll
-    for (int step = 0; step < Unit::COLUMNS / 16; step += STEPS) {
-      uint4 a[STEPS];
+    for (int i = 0; i < 4; i++) a[i] = unit.halves(first_step + i);
+    const u64 b = describe_swizzled(x.acquire());
+    run_wgmmas(sums, [&] {
 #pragma unroll
-      for (int i = 0; i < STEPS; i++) a[i] = unit.halves(step + i);
-      if (step % 4 == 0) b = describe_swizzled(x.acquire());
-      start_wgmmas([&] {
-#pragma unroll
-        for (int i = 0; i < STEPS; i++) wgmma<TOKENS, 1024>(sums, a[i], skip_bytes(b, (step + i) % 4 * 32));
-      });
-      await_wgmmas<1>();
-      if (step % 4 == 0 && (step > 0 || !first)) x.release(2);
-    }
+      for (int i = 0; i < 4; i++) wgmma<TOKENS, 1024>(sums, a[i], skip_bytes(b, 32 * i));
+    });
+    x.release();
   }
 
   void multiply(int warp) {
     await_predecessor();
     schedule.for_each_piece([&](Piece piece) {
       float sums[SUMS] = {};
-      pin(sums);
       for (int turn = piece.begin; turn < piece.end; turn++) {
-        multiply_unit(sums, Unit{weights.acquire() + warp * Unit::BYTES, lane_id()}, turn == piece.begin);
+        const Unit unit{weights.acquire() + warp * Unit::BYTES, lane_id()};
+#pragma unroll
+        for (int step = 0; step < Unit::COLUMNS / 16; step += 4) multiply_64_columns(sums, unit, step);
         weights.release();
       }
-      await_wgmmas<0>();
-      pin(sums);
-      x.release();
       schedule.finish(sums, piece, warp);
     });
   }
@@ -171,13 +160,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
   extern __shared__ __align__(1024) u8 memory[];
   __shared__ RingBarriers barriers[2];
   release_successor();
-  if (threadIdx.x < 2 * MOST_SLOTS) {
-    barriers[threadIdx.x / MOST_SLOTS].full[threadIdx.x % MOST_SLOTS].init(1);
-    barriers[threadIdx.x / MOST_SLOTS].empty[threadIdx.x % MOST_SLOTS].init(WARPS);
+  const int warp = warp_id();
+  if (lane_id() == 0) {  // the lanes of one warp would take turns at this
+    for (int slot = warp; slot < MOST_SLOTS; slot += THREADS / 32)
+      for (RingBarriers& ring : barriers) ring.full[slot].init(1), ring.empty[slot].init(WARPS);
     publish_shared();
   }
   __syncthreads();
-  const int warp = warp_id();
   const auto with_pipeline = [&](auto role) {
     with_own_part<UNITS>(m.parts, [&](auto unit, const Part& part) { role(Pipeline<decltype(unit)>(m, part, barriers, memory)); });
   };

@@ -49,22 +49,41 @@ inline float half_to_float(u16 bits) {
   return value;
 }
 
+// As f16, or as bf16 if BRAIN, which needs sm_80.
+template <bool BRAIN = false>
 inline u32 pack_halves(float low, float high) {
   u32 pair;
-#if ARCH >= 80
-  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-#else
-  asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
-      : "=r"(pair)
-      : "f"(low), "f"(high));
-#endif
+  if constexpr (BRAIN) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else if constexpr (ARCH >= 80) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+  }
   return pair;
 }
-inline uint2 pack_halves(float4 v) { return {pack_halves(v.x, v.y), pack_halves(v.z, v.w)}; }
+template <bool BRAIN = false>
+inline uint2 pack_halves(float4 v) {
+  return {pack_halves<BRAIN>(v.x, v.y), pack_halves<BRAIN>(v.z, v.w)};
+}
+
+// __byte_perm without its masking: no selector may have its fourth bit set.
+inline u32 permute(u32 low, u32 high, u32 selectors) {
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selectors) : "r"(low), "r"(high));
+  return selectors;
+}
 
 inline u32 fma_halves(u32 a, u32 b, u32 c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
+}
+
+// The i-th pair of bytes as f16, over a power of two and less `zero`: exactly, by way of the mantissa of 1024.
+inline u32 raise_bytes(u32 word, int i, float divisor, float zero) {
+  const float offset = -1024 / divisor - zero;
+  return fma_halves(__byte_perm(0x64, word, i ? 0x0706 : 0x0504), pack_halves(1 / divisor, 1 / divisor), pack_halves(offset, offset));
 }
 
 // pair * (the low half of `line`) + (its high half)
@@ -103,17 +122,20 @@ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z 
 // Tensor cores: c[16 x 8] += a[16 x k] b[k x 8]. Lane 4g + t holds rows g and g + 8 of a, column g of b,
 // and in c the columns 2t and 2t + 1 of row g, then those of row g + 8.
 
-inline void mma_f16(float* c, uint4 a, u32 b0, u32 b1) {
-#if ARCH >= 80
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-#else
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
-      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-#endif
+#define MMA_HALVES(instructions)                                      \
+  asm(instructions : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+
+template <bool BRAIN = false>
+inline void mma_halves(float* c, uint4 a, u32 b0, u32 b1) {
+  if constexpr (BRAIN) {
+    MMA_HALVES("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};");
+  } else if constexpr (ARCH >= 80) {
+    MMA_HALVES("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};");
+  } else {
+    MMA_HALVES("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
+               "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};");
+  }
 }
 
 // Unsigned bytes times signed bytes, k = 16.

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int, c_void_p
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from math import tau
 
@@ -21,6 +22,12 @@ from puna.kernels.step import Span, StepLayout, StepShape, pack
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
+
+
+@cache
+def _turns(frequencies: tuple[float, ...]) -> tuple[int, ...]:
+    """Radians as 32-bit fractions of a circle."""
+    return tuple(round(frequency / tau * 2**32) % 2**32 for frequency in frequencies)
 
 
 class _Part(ctypes.Structure):
@@ -45,9 +52,9 @@ class _Attention(ctypes.Structure):
 
     _fields_ = (
         *_fields(c_void_p, " ".join(StepLayout._fields[:-1])),
-        *_fields(c_void_p, "qkv out cache turns parked arrivals"),
+        *_fields(c_void_p, "qkv out cache turns slopes sinks parked arrivals"),
         *_fields(c_int, "tokens kv_heads qkv_stride out_stride row_tiles splits"),
-        ("scale", c_float),
+        *_fields(c_float, "scale softcap"),
     )
 
 
@@ -76,7 +83,7 @@ class CudaRecorder:
         self._step = gpu.empty((self._layout.size,), np.int32)
         self._launches: list[Launch] = []
         self._kept: list[object] = []
-        self._rotations: dict[tuple[float, ...], Array] = {}
+        self._constants: dict[tuple[tuple[float, ...], type], Array] = {}
 
     def embed(self, out: Rows, table: DeviceMatrix) -> None:
         self._launches.append(dequantize(self._device, out, table, self._step))
@@ -88,13 +95,15 @@ class CudaRecorder:
         self._multiply(out, x, None, matrix)
 
     def attend(self, out: Rows, qkv: Rows, attention: Attention, cache: Array) -> None:
-        geometry = attention.heads, attention.kv_heads, attention.head_size
-        plan, row_tiles, splits = plan_attention(self._device, self._room, *geometry)
+        plan, row_tiles, splits = plan_attention(self._device, self._room, attention)
+        turns = self._constant(_turns(attention.frequencies), np.uint32)
+        by_head = [self._constant(values, np.float32) for values in (attention.slopes, attention.sinks)]
         arguments = _Attention(
             *(address(self._step) + 4 * start for start in self._layout[:-1]),
-            *self._pointers(qkv.memory, out.memory, cache, self._turns(attention.frequencies)),
+            *self._pointers(qkv.memory, out.memory, cache, turns, *by_head),
             *self._meeting_place(plan),
-            *(out.count, attention.kv_heads, qkv.stride, out.stride, row_tiles, splits, attention.scale),
+            *(out.count, attention.kv_heads, qkv.stride, out.stride, row_tiles, splits),
+            *(attention.scale, attention.softcap),
         )
         self._launches += [Launch(kernel, (arguments,)) for kernel in plan.kernels]
 
@@ -129,13 +138,11 @@ class CudaRecorder:
             )
             self._launches += [Launch(kernel, (arguments,)) for kernel in plan.kernels]
 
-    def _turns(self, frequencies: tuple[float, ...]) -> Array:
-        """Radians as 32-bit fractions of a circle."""
-        if frequencies not in self._rotations:
-            turns = np.rint(np.array(frequencies) / tau * 2**32).astype(np.int64).astype(np.uint32)
-            self._rotations[frequencies] = self._gpu.empty(turns.shape, np.uint32)
-            self._gpu.upload(self._rotations[frequencies], turns)
-        return self._rotations[frequencies]
+    def _constant(self, values: tuple[float, ...], dtype: type) -> Array | None:
+        if values and (key := (values, dtype)) not in self._constants:
+            self._constants[key] = self._gpu.empty((len(values),), dtype)
+            self._gpu.upload(self._constants[key], np.array(values, dtype))
+        return self._constants.get((values, dtype))
 
     def _meeting_place(self, plan: Plan) -> list[int]:
         arrivals = self._gpu.scratch("arrivals", 4 * plan.arrivals, zeros=True)  # kernels leave them at zero

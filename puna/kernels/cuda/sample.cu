@@ -45,9 +45,9 @@ inline u64 block_sum(u64 value) {
   return across_block(value, [](u64 a, u64 b) { return a + b; });
 }
 
-template <class Visit>
+template <int UNROLL, class Visit>
 inline void for_each_logit(const float* logits, int count, Visit visit) {
-#pragma unroll 8
+#pragma unroll UNROLL
   for (int i = threadIdx.x; i < count / 4; i += THREADS) {
     const float4 v = __ldcg((const float4*)logits + i);
     visit(v.x, 4 * i), visit(v.y, 4 * i + 1), visit(v.z, 4 * i + 2), visit(v.w, 4 * i + 3);
@@ -63,14 +63,14 @@ struct Candidates {
   const u64* shortlist = nullptr;
   int listed;
 
-  template <class Visit>
+  template <int UNROLL = 1, class Visit>
   void for_each(Visit visit) const {
     if (shortlist) {
       for (int i = threadIdx.x; i < listed; i += THREADS)
         if (shortlist[i] >= floor) visit(shortlist[i]);
     } else {
       const float least = logit_of(floor);
-      for_each_logit(logits, vocabulary, [&](float logit, int token) {
+      for_each_logit<UNROLL>(logits, vocabulary, [&](float logit, int token) {
         if (logit >= least && key_of(logit, token) >= floor) visit(key_of(logit, token));
       });
     }
@@ -84,7 +84,7 @@ struct Candidates {
     __syncthreads();
     if (threadIdx.x == 0) count = 0;
     __syncthreads();
-    for_each([&](u64 key) {
+    for_each<4>([&](u64 key) {
       if (const int at = atomicAdd(&count, 1); at < SHORTLIST) keys[at] = key;
     });
     __syncthreads();
@@ -163,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(int* tokens, int* r
   float top = minus_infinity();
   int top_token = 0;
   bool broken = false;
-  for_each_logit(logits, vocabulary, [&](float logit, int token) {
+  for_each_logit<8>(logits, vocabulary, [&](float logit, int token) {
     broken |= !(logit < -minus_infinity());
     if (logit > top) top = logit, top_token = token;
   });

@@ -5,7 +5,7 @@
 //
 //   [token][t][columns 4t..4t+3, then 16+4t..16+4t+3] [scale][token] [sum][token] [sum of a half][2][token]
 //
-// Defines: QUANTIZED_WEIGHTS.
+// Defines: QUANTIZED_WEIGHTS; STAGE_BLOCKS, the blocks that stage a token, which is 1 with a norm.
 #pragma once
 #include "matmul.cuh"
 
@@ -72,14 +72,14 @@ inline Slices staged_tile(const Matmul& m, int tile) {
   return {m.staged + size_t(tile) * PADDED_K / 32 * Slices::BYTES};
 }
 
-// One block a token, small enough to fit beside two matmuls.
+// On a grid of (tokens, STAGE_BLOCKS), with blocks small enough to fit beside two matmuls.
 extern "C" __global__ void __launch_bounds__(256, 4) stage(const __grid_constant__ Matmul m) {
   release_successor();
   await_predecessor();
   const int token = blockIdx.x;
-  float squares = write_slices<8, NORMALIZE ? 2 : 4>(m, staged_tile(m, token / TOKENS), token, warp_id());
+  float squares = write_slices<8 * STAGE_BLOCKS, 2>(m, staged_tile(m, token / TOKENS), token, blockIdx.y * 8 + warp_id());
   if (NORMALIZE) squares = block_sum(squares);
-  if (threadIdx.x == 0) m.token_factors[token] = norm_factor(m, squares);
+  if (threadIdx.x == 0 && blockIdx.y == 0) m.token_factors[token] = norm_factor(m, squares);
 }
 
 // An mma has eight columns. With fewer tokens, the spare columns keep the dot products of several groups
@@ -102,8 +102,8 @@ inline float4 dot_products(Unit unit, Slices slices, int first_group, int octet)
     const int step = (first_group + p) * Unit::GROUP / 16;
     if constexpr (!Unit::QUANTIZED) {
       const uint4 b = *(const uint4*)values;
-      mma_f16(real, unit.halves(step), own(b.x), own(b.y));
-      mma_f16(real, unit.halves(step + 1), own(b.z), own(b.w));
+      mma_halves(real, unit.halves(step), own(b.x), own(b.y));
+      mma_halves(real, unit.halves(step + 1), own(b.z), own(b.w));
     } else if constexpr (Unit::GROUP == 32) {
       const uint2 b = *(const uint2*)values;
       mma_bytes(whole, unit.bytes(step), unit.bytes(step + 1), own(b.x), own(b.y));

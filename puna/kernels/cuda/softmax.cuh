@@ -1,17 +1,19 @@
 // One warp's online softmax for 16 query rows, and the merging of partial results.
 //
-// Scores are in units of log 2. Defines: KEYS_A_WARP, the keys that a warp takes at a time; WGMMA_ATTENTION.
+// Scores are in units of log 2. Defines: KEYS_A_WARP, the keys that a warp takes at a time; OUT, the
+// elements of the values that a block takes, which for a large head is half; WGMMA_ATTENTION.
 #pragma once
 #include "cache.cuh"
 #include "wgmma.cuh"
 
+constexpr float LOG2_E = 1.44269504f;
 constexpr float NO_SCORE = -1e30f;  // finite, so that differences of maxima are never NaN
 
-// A partial result for one row is HEAD sums of weighted values, then the top score and the sum of weights.
-constexpr int PARTIAL_FLOATS = HEAD + 4;
+// A partial result for one row is OUT sums of weighted values, then the top score and the sum of weights.
+constexpr int PARTIAL_FLOATS = OUT + 4;
 
 struct Softmax {
-  float out[HEAD / 2] = {}, scores[KEYS_A_WARP / 2];
+  float out[OUT / 2] = {}, scores[KEYS_A_WARP / 2];
   float top[2] = {NO_SCORE, NO_SCORE}, total[2] = {};  // of rows g and g + 8; `total` is this lane's share
 
   // With wgmma, `queries` are the 64 rows of the warpgroup; otherwise this warp's.
@@ -19,8 +21,9 @@ struct Softmax {
     if constexpr (WGMMA_ATTENTION) {
       const u64 a = describe(queries, 128, HEAD * 16), b = describe(keys, 128, HEAD * 16);
       run_wgmmas(scores, [&] {
+        wgmma_shared<false, Keys::BRAIN>(scores, a, b);
 #pragma unroll
-        for (int k = 0; k < HEAD; k += 16) wgmma_shared(scores, skip_bytes(a, k * 16), skip_bytes(b, k * 16), k > 0);
+        for (int k = 16; k < HEAD; k += 16) wgmma_shared<true, Keys::BRAIN>(scores, skip_bytes(a, k * 16), skip_bytes(b, k * 16));
       });
     } else {
       const int lane = lane_id();
@@ -32,19 +35,22 @@ struct Softmax {
 #pragma unroll
         for (int key = 0; key < KEYS_A_WARP; key += 16) {
           const uint4 b = load_matrices(keys + square_offset(key + lane / 16 * 8 + lane % 8, k + lane / 8 % 2 * 8));
-          mma_f16(scores + key / 2, a, b.x, b.y);
-          mma_f16(scores + key / 2 + 4, a, b.z, b.w);
+          mma_halves<Keys::BRAIN>(scores + key / 2, a, b.x, b.y);
+          mma_halves<Keys::BRAIN>(scores + key / 2 + 4, a, b.z, b.w);
         }
       }
     }
   }
 
-  // A row sees the first `visible[side]` of the keys just scored.
-  void mask(const int (&visible)[2]) {
+  // Replaces each score by change(score, its row's side, its key among those just scored).
+  template <class Change>
+  void change_scores(Change change) {
 #pragma unroll
-    for (int i = 0; i < KEYS_A_WARP / 2; i++)
-      if (i / 4 * 8 + lane_id() % 4 * 2 + i % 2 >= visible[i / 2 % 2]) scores[i] = 2 * NO_SCORE;
+    for (int i = 0; i < KEYS_A_WARP / 2; i++) scores[i] = change(scores[i], i / 2 % 2, i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
   }
+
+  // Before any key: a score with no value.
+  void add_sink(int side, float score) { top[side] = fmaxf(score, NO_SCORE), total[side] = lane_id() % 4 == 0 && score > NO_SCORE; }
 
   // Turns the scores into weights. The top is raised only once it is well out of date, which spares most
   // rescaling; weights then stay below 2^SLACK, which f16 holds.
@@ -59,7 +65,7 @@ struct Softmax {
         const float raised = fmaxf(top[side], lane_max<1, 4>(best[side])), factor = fast_exp2(top[side] - raised);
         top[side] = raised, total[side] *= factor;
 #pragma unroll
-        for (int i = 2 * side; i < HEAD / 2; i += 4) out[i] *= factor, out[i + 1] *= factor;
+        for (int i = 2 * side; i < OUT / 2; i += 4) out[i] *= factor, out[i + 1] *= factor;
       }
     }
 #pragma unroll
@@ -70,23 +76,23 @@ struct Softmax {
     uint4 weights[KEYS_A_WARP / 16];
 #pragma unroll
     for (int i = 0; i < KEYS_A_WARP / 16; i++) {
-      const float* s = scores + 8 * i;
-      weights[i] = {pack_halves(s[0], s[1]), pack_halves(s[2], s[3]), pack_halves(s[4], s[5]), pack_halves(s[6], s[7])};
+      const auto pair = [&](int j) { return pack_halves<Values::BRAIN>(scores[8 * i + j], scores[8 * i + j + 1]); };
+      weights[i] = {pair(0), pair(2), pair(4), pair(6)};
     }
     if constexpr (WGMMA_ATTENTION) {
       const u64 b = describe(values, HEAD * 16, 128);
       run_wgmmas(out, [&] {
 #pragma unroll
-        for (int i = 0; i < KEYS_A_WARP / 16; i++) wgmma<HEAD, 128, true>(out, weights[i], skip_bytes(b, i * 32 * HEAD));
+        for (int i = 0; i < KEYS_A_WARP / 16; i++) wgmma<OUT, 128, true, Values::BRAIN>(out, weights[i], skip_bytes(b, i * 32 * HEAD));
       });
     } else {
 #pragma unroll
       for (int i = 0; i < KEYS_A_WARP / 16; i++) {
 #pragma unroll
-        for (int n = 0; n < HEAD; n += 16) {
+        for (int n = 0; n < OUT; n += 16) {
           const uint4 b = load_matrices_transposed(values + square_offset(16 * i + lane_id() % 16, n + lane_id() / 16 * 8));
-          mma_f16(out + n / 2, weights[i], b.x, b.y);
-          mma_f16(out + n / 2 + 4, weights[i], b.z, b.w);
+          mma_halves<Values::BRAIN>(out + n / 2, weights[i], b.x, b.y);
+          mma_halves<Values::BRAIN>(out + n / 2 + 4, weights[i], b.z, b.w);
         }
       }
     }
@@ -97,9 +103,9 @@ struct Softmax {
     const float sum = lane_sum<1, 4>(total[side]), factor = partial ? 1 : 1 / sum;
     if (!to) return;
 #pragma unroll
-    for (int n = 0; n < HEAD; n += 8)
+    for (int n = 0; n < OUT; n += 8)
       *(float2*)(to + n + lane_id() % 4 * 2) = {out[n / 2 + 2 * side] * factor, out[n / 2 + 2 * side + 1] * factor};
-    if (partial && lane_id() % 4 == 0) *(float2*)(to + HEAD) = {top[side], sum};
+    if (partial && lane_id() % 4 == 0) *(float2*)(to + OUT) = {top[side], sum};
   }
 };
 
@@ -118,7 +124,7 @@ inline void merge(float* to, bool partial, const float* from, int count, int str
     for (int i = 0; i < TOGETHER; i++) {
       const float* row = from + (first + i) * stride;
       values[i] = first + i < count ? load((const float4*)(row + element)) : float4{};
-      terms[i] = first + i < count ? load((const float2*)(row + HEAD)) : float2{NO_SCORE, 0};
+      terms[i] = first + i < count ? load((const float2*)(row + OUT)) : float2{NO_SCORE, 0};
       raised = fmaxf(raised, terms[i].x);
     }
     const float kept = fast_exp2(top - raised);
@@ -130,5 +136,5 @@ inline void merge(float* to, bool partial, const float* from, int count, int str
     }
   }
   *(float4*)(to + element) = out * (partial ? 1 : 1 / total);
-  if (partial && element == 0) *(float2*)(to + HEAD) = {top, total};
+  if (partial && element == 0) *(float2*)(to + OUT) = {top, total};
 }

@@ -39,7 +39,6 @@ struct Schedule {
 
   template <class Work>
   void for_each_piece(Work work) const {
-    if (block() >= part.blocks) return;
     const bool splits = block() < part.split_blocks;
     int turn = splits ? run_start(block()) : 0, whole = part.split_tiles + block();
     const int run_end = splits ? run_start(block() + 1) : 0, tiles = ceil_div(part.tiles, WARPS) * token_tiles();

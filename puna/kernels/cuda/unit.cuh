@@ -9,8 +9,9 @@
 //
 // Four codes make a word, one to a byte. A plane of WIDTH bits packs 8 / WIDTH words into one, and stores
 // them as [vector][lane][4 packed words], so that every load is 16 bytes a lane and free of bank conflicts.
+// Indices of levels are packed as neighbouring nibbles instead, and verbatim blocks are all header.
 #pragma once
-#include "formats.cuh"
+#include "codebooks.cuh"
 
 template <class A, class B>
 constexpr bool same_type = false;
@@ -25,11 +26,13 @@ template <class Block, int BLOCK_WEIGHTS, int BLOCK_BYTES, int BITS, int GROUP_,
 struct QuantizedUnit {
   static constexpr bool QUANTIZED = true;
   static constexpr int GROUP = GROUP_, COLUMNS = 256, BYTES = 16 * COLUMNS / BLOCK_WEIGHTS * BLOCK_BYTES;
-  static constexpr int LOW = BITS >= 8 ? 8 : BITS >= 4 ? 4 : 2, HIGH = BITS - LOW;
-  static constexpr int CODE_BYTES = BLOCK_WEIGHTS * BITS / 8, BLOCK_HEADER = BLOCK_BYTES - CODE_BYTES;
-  static constexpr int HEADERS_AT = 512 * BITS, ROW_HEADER = COLUMNS / BLOCK_WEIGHTS * BLOCK_HEADER;
+  static constexpr Coding CODING = Block::CODING;
+  static constexpr int STORED = CODING == PLAIN ? BITS : CODING == LEVELS ? 4 : 0;  // bits a weight in planes
+  static constexpr int LOW = STORED >= 8 ? 8 : STORED >= 4 ? 4 : lesser(STORED, 2), HIGH = STORED - LOW;
+  static constexpr int CODE_BYTES = BLOCK_WEIGHTS * STORED / 8, BLOCK_HEADER = BLOCK_BYTES - CODE_BYTES;
+  static constexpr int HEADERS_AT = 512 * STORED, ROW_HEADER = COLUMNS / BLOCK_WEIGHTS * BLOCK_HEADER;
   // With one plane, side 1's codes stay where they lie, 2^BOOST times too large: that saves a shift.
-  static constexpr int BOOST = HIGH == 0 && BITS < 8 ? BITS : 0;
+  static constexpr int BOOST = CODING == PLAIN && HIGH == 0 && BITS < 8 ? BITS : 0;
 
   const u8* data;
   int lane;
@@ -44,19 +47,32 @@ struct QuantizedUnit {
     return move_bits(bits, word % (8 / WIDTH) * WIDTH, to) & ((1 << WIDTH) - 1 << to) * 0x01010101u;
   }
 
+  const u8* header(int side) const { return data + HEADERS_AT + (lane / 4 * 2 + side) * ROW_HEADER; }
+
   u32 codes(int step, int side) const {
-    const u32 low = plane_bits<LOW>(0, 2 * step + side, side * BOOST);
-    if constexpr (HIGH > 0) return low | plane_bits<HIGH>(512 * LOW, 2 * step + side, LOW);
-    else return low;
+    constexpr u32 ZEROS = ZERO * 0x01010101u;
+    if constexpr (CODING == VERBATIM) {
+      return Block::values(header(side), step, lane % 4) + ZEROS;
+    } else if constexpr (CODING == LEVELS) {
+      // A permutation picks four of eight bytes; the fourth bit of each index picks between two of those.
+      constexpr uint4 L = Block::levels();
+      const u32 word = packed_word(0, step), low = (word & 0x77777777) >> 16 * side;
+      const u32 high = (word >> 1 & 0x44444444 | 0x32103210) >> 16 * side;
+      return permute(permute(L.x + ZEROS, L.y + ZEROS, low), permute(L.z + ZEROS, L.w + ZEROS, low), high);
+    } else if constexpr (HIGH > 0) {
+      return plane_bits<LOW>(0, 2 * step + side, 0) | plane_bits<HIGH>(512 * LOW, 2 * step + side, LOW);
+    } else {
+      return plane_bits<LOW>(0, 2 * step + side, side * BOOST);
+    }
   }
 
   // The A operand in bytes. With two codes to a byte, side 1 is not even masked: it is MIXED with side 0,
   // whose product the caller takes away again.
-  static constexpr bool MIXED = BITS == 4;
+  static constexpr bool MIXED = BOOST == 4;
   uint2 bytes(int step) const { return {codes(step, 0), MIXED ? packed_word(0, step) : codes(step, 1)}; }
 
   Scale scale(int group, int side) const {
-    return Block::scale(data + HEADERS_AT + (lane / 4 * 2 + side) * ROW_HEADER, group);
+    return Block::scale(header(side), group);
   }
 
   // weight = scale * (what `codes` yields) - minimum
@@ -72,21 +88,24 @@ struct QuantizedUnit {
     return {value(0), value(1), value(2), value(3)};
   }
 
-  // The A operand in f16. A code in the mantissa of 1024 is brought back to code - ZERO exactly.
+  // The A operand in f16.
   uint4 halves(int step) const {
     u32 pairs[4];
 #pragma unroll
     for (int side = 0; side < 2; side++) {
       const Scale s = scale(step * 16 / GROUP, side);
-      const float shrink = 1.f / (1 << side * BOOST), offset = -1024 * shrink - ZERO;
 #pragma unroll
       for (int i = 0; i < 2; i++) {
-        const u32 raised = __byte_perm(0x64, codes(step, side), i ? 0x0706 : 0x0504);
-        const u32 centred = fma_halves(raised, pack_halves(shrink, shrink), pack_halves(offset, offset));
+        const u32 centred = raise_bytes(codes(step, side), i, 1 << side * BOOST, ZERO);
         pairs[2 * i + side] = apply_line(centred, pack_halves(s.scale, -s.minimum));
       }
     }
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+
+  static u32 file_code(const u8* codes, int i) {
+    if constexpr (CODING == VERBATIM) return 0;
+    else return Block::code(codes, i);
   }
 
   // `block_at(row, column)` is the file's block for a place in this unit, or null outside the matrix.
@@ -99,14 +118,14 @@ struct QuantizedUnit {
           const int word = packed * (8 / width) + field, column = word / 2 * 16 + lane % 4 * 4;
           const u8* block = block_at(lane / 4 * 2 + word % 2, column);
           for (int i = 0; block && i < 4; i++) {
-            const u32 code = Block::code(block + Block::CODES_AT, column % BLOCK_WEIGHTS + i);
-            bits |= bit_field(code >> from, 0, width) << 8 * i + field * width;
+            const u32 code = file_code(block + Block::CODES_AT, column % BLOCK_WEIGHTS + i);
+            bits |= bit_field(code >> from, 0, width) << (CODING == LEVELS ? 4 * i + 16 * field : 8 * i + field * width);
           }
         }
         ((u32*)(unit + plane_at))[(packed / 4 * 32 + lane) * 4 + packed % 4] = bits;
       }
     };
-    write_plane(0, LOW, 0);
+    if constexpr (LOW > 0) write_plane(0, LOW, 0);
     if constexpr (HIGH > 0) write_plane(512 * LOW, HIGH, LOW);
     for (int i = lane; i < 16 * ROW_HEADER; i += 32) {
       const u8* block = block_at(i / ROW_HEADER, i % ROW_HEADER / BLOCK_HEADER * BLOCK_WEIGHTS);

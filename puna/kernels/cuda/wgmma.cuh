@@ -1,6 +1,6 @@
-// Hopper's warpgroup matmul: c[64 x N] += a[64 x 16] b[16 x N], in f16 with f32 sums.
+// Hopper's warpgroup matmul: c[64 x N] += a[64 x 16] b[16 x N], in f16 (bf16 if BRAIN) with f32 sums.
 //
-// Each of four warps holds 16 rows of c, as N / 8 results of mma_f16 one after another.
+// Each of four warps holds 16 rows of c, as N / 8 results of mma_halves one after another.
 #pragma once
 #include "bulk.cuh"
 
@@ -22,49 +22,39 @@ inline u64 skip_bytes(u64 description, int bytes) { return description + (bytes 
 #define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define FIRST_48 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define FIRST_64 FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WGMMA(n, sums, operands, ...)                                                       \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" sums "}," operands \
-               : __VA_ARGS__                                                                \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(TRANSPOSED)))
+#define WGMMA_AS(type, n, operands, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" operands : __VA_ARGS__)
+#define WGMMA(n, operands, ...)                             \
+  if constexpr (NOW == n && BRAIN) WGMMA_AS("bf16", n, operands, __VA_ARGS__); \
+  if constexpr (NOW == n && !BRAIN) WGMMA_AS("f16", n, operands, __VA_ARGS__)
+#define A_AND_B "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(TRANSPOSED))
 
 // With a in registers. Eight columns of b take COLUMN_BYTES; if TRANSPOSED, its rows are contiguous.
-template <int N, int COLUMN_BYTES, bool TRANSPOSED = false>
+template <int N, int COLUMN_BYTES, bool TRANSPOSED = false, bool BRAIN = false>
 inline void wgmma(float* c, uint4 a, u64 b) {
   constexpr int NOW = N >= 128 ? 128 : N >= 96 ? 96 : N >= 64 ? 64 : N >= 32 ? 32 : 16;
-  if constexpr (NOW == 16) WGMMA(16, FIRST_8, "{%8,%9,%10,%11}, %12, 1, 1, 1, %13;", SUMS_8(0));
-  if constexpr (NOW == 32) WGMMA(32, FIRST_16, "{%16,%17,%18,%19}, %20, 1, 1, 1, %21;", SUMS_16(0));
-  if constexpr (NOW == 64) WGMMA(64, FIRST_32, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37;", SUMS_32(0));
-  if constexpr (NOW == 96) WGMMA(96, FIRST_48, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53;", SUMS_32(0), SUMS_16(32));
-  if constexpr (NOW == 128) WGMMA(128, FIRST_64, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69;", SUMS_32(0), SUMS_32(32));
-  if constexpr (N > NOW) wgmma<N - NOW, COLUMN_BYTES, TRANSPOSED>(c + NOW / 2, a, skip_bytes(b, NOW / 8 * COLUMN_BYTES));
+  WGMMA(16, FIRST_8 "}, {%8,%9,%10,%11}, %12, 1, 1, 1, %13;", SUMS_8(0) : A_AND_B);
+  WGMMA(32, FIRST_16 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, %21;", SUMS_16(0) : A_AND_B);
+  WGMMA(64, FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, %37;", SUMS_32(0) : A_AND_B);
+  WGMMA(96, FIRST_48 "}, {%48,%49,%50,%51}, %52, 1, 1, 1, %53;", SUMS_32(0), SUMS_16(32) : A_AND_B);
+  WGMMA(128, FIRST_64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, %69;", SUMS_32(0), SUMS_32(32) : A_AND_B);
+  if constexpr (N > NOW) wgmma<N - NOW, COLUMN_BYTES, TRANSPOSED, BRAIN>(c + NOW / 2, a, skip_bytes(b, NOW / 8 * COLUMN_BYTES));
 }
 
-// With a in shared memory too, and N = 64. Without `add`, c is overwritten.
-inline void wgmma_shared(float* c, u64 a, u64 b, bool add) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %34, 0;"
-               "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" FIRST_32 "}, %32, %33, p, 1, 1, 0, 0;}"
-               : SUMS_32(0)
-               : "l"(a), "l"(b), "r"(int(add)));
+// With a in shared memory too, and N = 64. Unless it is to ADD, c is overwritten.
+template <bool ADD, bool BRAIN>
+inline void wgmma_shared(float* c, u64 a, u64 b) {
+  constexpr int NOW = 64;
+  WGMMA(64, FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;", SUMS_32(0) : "l"(a), "l"(b), "n"(int(ADD)));
 }
 
-// `issue` starts a group of wgmmas.
-template <class Issue>
-inline void start_wgmmas(Issue issue) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  issue();
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-template <int STILL_RUNNING>
-inline void await_wgmmas() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
-}
-
+// Runs the wgmmas that `issue` starts, to their end.
 template <int COUNT, class Issue>
 inline void run_wgmmas(float (&sums)[COUNT], Issue issue) {
   pin(sums);
-  start_wgmmas(issue);
-  await_wgmmas<0>();
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  issue();
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin(sums);
 }
 

@@ -1,10 +1,12 @@
 """The geometry of each weight format, and a tensor stored in one.
 
 A quantized weight is `scale * (code - zero) - minimum`, where `group` neighbours in a row share the scale
-and the minimum. Each backend has one short function a format that finds those three in a block.
+and the minimum. Each backend has one short function a format that finds those three in a block. Some formats
+store indices into a table of signed values; their code is then the value plus `zero`.
 """
 
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -18,12 +20,14 @@ class Format:
     block_weights: int
     block_bytes: int
     bits: int
-    """Of one code, or of one float."""
+    """Of one code (after any table), or of one float."""
     group: int = 0
-    """Weights that share a scale; 0 for floats."""
+    """16 or 32 weights that share a scale; 0 for floats."""
     zero: int = 0
     """Subtracted from the code, read as unsigned."""
     has_minimum: bool = False
+    table: str = ""
+    """The name of its `lookup_table`, if it has one."""
 
     @property
     def quantized(self) -> bool:
@@ -49,8 +53,35 @@ FORMATS = {
         Format("Q4_K", 12, 256, 144, bits=4, group=32, has_minimum=True),
         Format("Q5_K", 13, 256, 176, bits=5, group=32, has_minimum=True),
         Format("Q6_K", 14, 256, 210, bits=6, group=16, zero=32),
+        Format("IQ4_NL", 20, 32, 18, bits=8, group=32, zero=128, table="IQ4_NL"),
+        Format("IQ4_XS", 23, 256, 136, bits=8, group=32, zero=128, table="IQ4_NL"),
+        Format("MXFP4", 39, 32, 17, bits=5, group=32, zero=16, table="MXFP4"),
+        Format("NVFP4", 40, 64, 36, bits=5, group=16, zero=16, table="MXFP4"),
+        Format("IQ3_S", 21, 256, 110, bits=5, group=32, zero=16, table="IQ3_S"),
+        Format("IQ3_XXS", 18, 256, 98, bits=7, group=32, zero=64, table="IQ3_XXS"),
+        Format("IQ2_S", 22, 256, 82, bits=7, group=16, zero=64, table="IQ2_S"),
+        Format("IQ2_XS", 17, 256, 74, bits=7, group=16, zero=64, table="IQ2_XS"),
+        Format("IQ2_XXS", 16, 256, 66, bits=7, group=32, zero=64, table="IQ2_XXS"),
+        # In eighths: eight times the table's value, plus or minus one.
+        Format("IQ1_S", 19, 256, 50, bits=5, group=32, zero=16, table="IQ1_S"),
+        Format("IQ1_M", 29, 256, 56, bits=5, group=16, zero=16, table="IQ1_S"),
+        Format("TQ2_0", 35, 256, 66, bits=2, group=32, zero=1),
+        Format("TQ1_0", 34, 256, 54, bits=2, group=32, zero=1),
+        Format("Q2_0", 42, 64, 18, bits=2, group=32, zero=1),
+        # Plus or minus d, as 2d * code - d.
+        Format("Q1_0", 41, 128, 18, bits=1, group=32, has_minimum=True),
     )
 }
+
+
+@cache
+def lookup_table(name: str) -> NDArray[np.int8]:
+    """Sixteen levels, or a grid in which each row has the values of four or eight neighbours."""
+    import gguf
+
+    quant = getattr(gguf.quants, name)
+    quant.init_grid()
+    return np.array(quant.kvalues if quant.grid is None else quant.grid[0, 0], np.int8)
 
 
 @dataclass(frozen=True, eq=False)

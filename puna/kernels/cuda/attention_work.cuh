@@ -1,0 +1,148 @@
+// Which rows and keys one block of attention takes, and how it brings them to shared memory.
+//
+// A row is one query head of one token, so the heads that share a KV head share a pass over it. The grid
+// does not depend on the lengths: some blocks find that they have no rows or no keys.
+//
+// Defines: FEW_ROWS, GENERATING, WARPS, SLOTS, WINDOW.
+#pragma once
+#include "softmax.cuh"
+
+constexpr int THREADS = WARPS * 32, ROWS = FEW_ROWS ? 16 : WARPS * 16;
+constexpr int TILE = FEW_ROWS ? WARPS * KEYS_A_WARP : KEYS_A_WARP;  // keys
+constexpr int FEWEST_TILES = FEW_ROWS ? 2 : 4;  // in a split: with fewer, merging costs more than it saves
+constexpr int SLOT_BYTES = TILE / 8 * (Keys::BAND_BYTES > Values::BAND_BYTES ? Keys::BAND_BYTES : Values::BAND_BYTES);
+
+struct Work {
+  const int* table;
+  int first_token, first_position;  // of the sequence's tokens in this step
+  int first_row, rows;              // within the sequence
+  int begin, end;                   // keys
+  int split, splits;                // of those that have keys
+  int kv_head, first_element;       // of the values
+  int job;                          // shared by the splits
+  bool causal;
+
+  int token(int row) const { return first_token + (first_row + row) / GROUP; }
+  int position(int row) const { return first_position + (first_row + row) / GROUP; }
+  int head(int row) const { return kv_head * GROUP + (first_row + row) % GROUP; }
+  bool idle() const { return rows <= 0 || split >= splits; }
+
+  // A row sees the keys from the first up to the second.
+  int first_key(int row) const { return WINDOW ? max(0, position(row) - WINDOW + 1) : 0; }
+  int key_limit(int row) const { return min(end, causal ? position(row) + 1 : WINDOW ? position(row) + WINDOW : end); }
+};
+
+inline Work find_work(const Attention& a) {
+  const Step& step = a.step;
+  // Later rows see more keys, so they go first.
+  const int columns = a.kv_heads * (HEAD / OUT), column = blockIdx.x % columns;
+  const int row_tile = a.row_tiles - 1 - blockIdx.x / (columns * a.splits);
+  if (row_tile < 0) return {};
+  const auto first_tile = [&](int sequence) {
+    return GENERATING ? sequence * ceil_div(GROUP, ROWS) : step.query_starts[sequence] * GROUP / ROWS + sequence;
+  };
+  int sequence = GENERATING ? row_tile / ceil_div(GROUP, ROWS) : 0;
+  for (int past = GENERATING ? 0 : step.counts[1]; sequence + 1 < past;) {
+    const int middle = (sequence + past) / 2;
+    (first_tile(middle) <= row_tile ? sequence : past) = middle;
+  }
+
+  Work work{step.pages + step.table_starts[sequence], step.query_starts[sequence]};
+  work.kv_head = column / (HEAD / OUT), work.first_element = column % (HEAD / OUT) * OUT;
+  work.split = blockIdx.x / columns % a.splits, work.job = row_tile * columns + column;
+  work.causal = GENERATING || step.causal[sequence], work.end = step.lengths[sequence];
+  const int tokens = step.query_starts[sequence + 1] - work.first_token;
+  work.first_position = work.end - tokens;
+  work.first_row = (row_tile - first_tile(sequence)) * ROWS;
+  work.rows = min(ROWS, tokens * GROUP - work.first_row);
+
+  const int begin = work.first_key(0) / TILE * TILE, end = work.key_limit(work.rows - 1);
+  const int share = max(FEWEST_TILES, ceil_div(ceil_div(end - begin, TILE), a.splits)) * TILE;
+  work.splits = ceil_div(end - begin, share);
+  work.begin = begin + work.split * share, work.end = min(end, work.begin + share);
+  return work;
+}
+
+// Starts copying the tile that begins with key `start`. In 16-bit types, positions past the end become zeros,
+// because what the page holds there may be NaN, and a token that is being generated is left for the caller.
+template <class Type>
+inline void fetch_tile(const Attention& a, const Work& work, u8* to, int start, Kind kind) {
+  constexpr int RUN = lesser(TILE, PAGE), PIECES = RUN / 8 * Type::BAND_BYTES / 16;
+#pragma unroll
+  for (int run = 0; run < TILE / RUN; run++, start += RUN, to += PIECES * 16) {
+    const u8* from = band_of(a, work.table, min(start, (work.end - 1) / RUN * RUN), work.kv_head, kind);
+#pragma unroll
+    for (u32 first = 0; first < PIECES; first += THREADS) {
+      const int piece = first + threadIdx.x;
+      if (PIECES % THREADS != 0 && piece >= PIECES) break;
+      const int row = (THREADS % HEAD ? u32(piece) / HEAD : first / HEAD + threadIdx.x / HEAD) * 8 + threadIdx.x % 8;
+      if (GENERATING && row == work.first_position - start) continue;
+      copy_async(to + piece * 16, from + piece * 16, Type::SCALED || row < work.end - start);
+    }
+  }
+}
+
+// The block's tiles take turns in the ring: keys, values, keys, and so on.
+inline void fetch(const Attention& a, const Work& work, u8* ring, int turn, Kind kind) {
+  if (const int start = work.begin + turn / 2 * TILE; start < work.end) {
+    u8* slot = ring + u32(turn) % SLOTS * SLOT_BYTES;
+    kind == KEYS ? fetch_tile<Keys>(a, work, slot, start, kind) : fetch_tile<Values>(a, work, slot, start, kind);
+  }
+  commit_copies();
+}
+
+template <class Type>
+inline void widen_tile(u8* squares, const u8* tile, int valid_rows) {
+#pragma unroll
+  for (u32 first = 0; first < TILE * HEAD / 16; first += THREADS) {
+    const u32 i = first + threadIdx.x, row = i / (HEAD / 2) * 8 + i % 8;
+    if (TILE * HEAD / 16 % THREADS == 0 || row < TILE) Type::widen(squares, tile, row, i % (HEAD / 2) / 8 * 16, int(row) < valid_rows);
+  }
+}
+
+inline void put_query(const Attention& a, u8* queries, int row, int element, float4 rotated) {
+  *(uint2*)(queries + square_offset(row, element)) = pack_halves<Keys::BRAIN>(rotated * (a.scale * LOG2_E));
+}
+
+// A prompt's queries. Rows past the last are zeros.
+inline void load_queries(const Attention& a, const Work& work, u8* queries) {
+  // Eight rows by 16 elements a warp, which is whole sectors of global memory and whole squares of shared.
+  constexpr int PIECES = ROWS / 8 * (HEAD / 16), EACH = ceil_div(PIECES, WARPS), BATCH = lesser(EACH, 8);
+  for (int first = threadIdx.x / 32; first < PIECES; first += BATCH * WARPS) {
+    const auto row = [&](int i) { return (first + i * WARPS) / (HEAD / 16) * 8 + lane_id() / 4; };
+    const auto element = [&](int i) { return (first + i * WARPS) % (HEAD / 16) * 16 + lane_id() % 4 * 4; };
+    float4 values[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      values[i] = row(i) < work.rows ? load_qkv(a, work.token(row(i)), work.head(row(i)), element(i)) : float4{};
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      if (row(i) < ROWS) put_query(a, queries, row(i), element(i), Rotation(a, work.position(row(i)), element(i))(values[i]));
+    }
+  }
+}
+
+// The queries, key and value of a generated token. All else is done while the previous kernel still runs, so
+// that one trip to L2 is all that follows it. The first HEAD / 4 threads return the entry that they appended.
+inline Entry load_token(const Attention& a, const Work& work, u8* queries, bool appends) {
+  constexpr int LINES = GENERATING ? THREADS / (HEAD / 4) : 1, EACH = ceil_div(lesser(GROUP, ROWS), LINES);
+  const int line = threadIdx.x / (HEAD / 4), element = threadIdx.x % (HEAD / 4) * 4;
+  const auto has_row = [&](int i) { return line < LINES && line + i * LINES < work.rows; };
+  Rotation rotation(a, work.first_position, element);
+  pin(rotation.sines), pin(rotation.cosines);
+  const auto band = [&](Kind kind) { return band_of(a, work.table, work.first_position, work.kv_head, kind); };
+  u8 *key_band = band(KEYS), *value_band = band(VALUES);
+  for (int row = work.rows + line; line < LINES && row < ROWS; row += LINES) put_query(a, queries, row, element, {});
+
+  await_predecessor();
+  float4 values[EACH];
+#pragma unroll
+  for (int i = 0; i < EACH; i++) values[i] = load_qkv(a, work.first_token, work.head(has_row(i) ? line + i * LINES : 0), element);
+  const Entry entry = Entry::load(a, work.first_token, work.kv_head, element, rotation);
+#pragma unroll
+  for (int i = 0; i < EACH; i++)
+    if (has_row(i)) put_query(a, queries, line + i * LINES, element, rotation(values[i]));
+  if (appends && work.first_row == 0 && work.first_element == 0) entry.store(key_band, value_band, work.first_position, element);
+  return entry;
+}

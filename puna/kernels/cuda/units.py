@@ -1,0 +1,37 @@
+"""A weight format as unit.cuh knows it."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+
+from puna.kernels.formats import FORMATS, Format, lookup_table
+
+
+def unit_columns(format: Format) -> int:
+    return 256 if format.quantized else 2048 // format.bits
+
+
+def unit_bytes(format: Format) -> int:
+    return format.byte_count(16 * unit_columns(format))
+
+
+def unit_type(format: Format) -> str:
+    """Its name in unit.cuh."""
+    if not format.quantized:
+        return f"FloatUnit<{format.name},{format.bits}>"
+    sizes = (format.block_weights, format.block_bytes, format.bits, format.group, format.zero)
+    return f"QuantizedUnit<{format.name},{','.join(map(str, sizes))},{int(format.has_minimum)}>"
+
+
+def table_defines(formats: Iterable[Format]) -> dict[str, str]:
+    """The macros of codebooks.cuh. Tables that `formats` do not use are left empty."""
+    used = {format.table for format in formats}
+    names = sorted({format.table for format in FORMATS.values() if format.table})
+    return {f"{name}_TABLE": _table_words(name) if name in used else "0" for name in names}
+
+
+@cache
+def _table_words(name: str) -> str:
+    words = lookup_table(name).reshape(-1, 4) @ 256 ** np.arange(4, dtype=np.int64) % 2**32
+    return ",".join(map(hex, words.tolist()))
