@@ -47,6 +47,9 @@ def _puna(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.stderr = sys.stderr or io.StringIO()  # print would otherwise fall back on standard output
+    if not sys.stdout:
+        return _fail("standard output is closed")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Whatever the locale; a file name that is not UTF-8 must not cost a benchmark its results.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
@@ -61,8 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(" ".join(error.format_message().split()), USAGE_ERROR)
     except PunaError as error:
         return _fail(str(error))
-    except MemoryError:
-        return _fail("the host is out of memory")
+    except MemoryError as error:
+        return _fail(f"out of memory. {error}".strip())
     except OSError as error:
         _discard_output()
         return _fail(

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from puna.engine.timing import BatchedTest
 
 WARMUP_TOKENS = 16
+MAX_SEQUENCES = 4096
 
 _COLUMNS = {
     # field: heading, width, precision
@@ -74,7 +75,7 @@ def batched_bench(
     sizes = product(
         sweeps.numbers("-npp", prompts, "512"),
         sweeps.numbers("-ntg", generated, "128"),
-        sweeps.numbers("-npl", sequences, "1,2,4,8", low=1),
+        sweeps.numbers("-npl", sequences, "1,2,4,8", low=1, high=MAX_SEQUENCES),
     )
     tests = _fitting([BatchedTest(*size, shared, separate) for size in sizes], context)
     settings = {

@@ -103,7 +103,9 @@ def open_named(path: Path | None, repo: str | None, offline: bool) -> "ModelSour
     return open_source(path, repo, offline)
 
 
-def load_on(source: "ModelSource", device: str, layers: int, threads: int, step_tokens: int) -> "Model":
+def load_on(
+    source: "ModelSource", device: str, layers: int, threads: int, step_tokens: int, chat: bool = False
+) -> "Model":
     from puna.engine.model import load
 
     model = load(
@@ -111,6 +113,7 @@ def load_on(source: "ModelSource", device: str, layers: int, threads: int, step_
         device=place(source, device, layers),
         threads=thread_count(threads),
         step_tokens=step_tokens,
+        prepare_chat=chat,
         notify=terminal.note,
     )
     terminal.note(f"{source.path.name} on {model.device}")

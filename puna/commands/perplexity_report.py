@@ -52,10 +52,10 @@ def final_comparison(scores: Scores) -> str:
         f"Mean    KLD: {_figure(mean(c.divergences))}",
         *(f"{rank} KLD: {np.percentile(c.divergences, share):10.6f}" for share, rank in ranks.items()),
         "\n====== Token probability statistics ======",
-        f"Mean    Δp: {_figure(mean(c.shifts), '6.3f')} %",
+        f"Mean    Δp: {_figure(mean(c.shifts), '5.3f')} %",
         *(f"{rank} Δp: {np.percentile(c.shifts, share):6.3f}%" for share, rank in ranks.items()),
-        f"RMS Δp    : {_figure(c.rms_shift, '6.3f')} %",
-        f"Same top p: {_figure(c.same_top, '6.3f')} %",
+        f"RMS Δp    : {_figure(c.rms_shift, '5.3f')} %",
+        f"Same top p: {_figure(c.same_top, '5.3f')} %",
     ]
     return "\n".join(lines) + "\n"
 

@@ -110,7 +110,10 @@ def run(
     sampling = Sampling(temperature, top_k, top_p, min_p, None if seed in RANDOM_SEEDS else seed, ignore_eos)
     source = loading.open_named(path, repo, offline)
     started = perf_counter()
-    with loading.load_on(source, device, layers, threads, min(batch, micro_batch)) as model:
+    step_tokens = min(batch, micro_batch)
+    with loading.load_on(
+        source, device, layers, threads, step_tokens, chat=conversation is not False
+    ) as model:
         chat = model.template is not None if conversation is None else conversation
         if system is not None and not chat:
             raise PunaError("a system message needs a chat template, and cannot go with -no-cnv")

@@ -17,13 +17,15 @@ def words(given: Values, default: str) -> list[str]:
     return [word.strip() for text in given or [default] for word in text.split(",")]
 
 
-def numbers(flag: str, given: Values, default: str, low: int = 0) -> list[int]:
+def numbers(flag: str, given: Values, default: str, low: int = 0, high: int = 10**9) -> list[int]:
     """A value may also be an inclusive range: a-b, a-b+step or a-b*factor."""
     values: list[int] = []
     for word in words(given, default):
         for value in _expand(flag, word):
             if value < low:
                 raise PunaError(f"{flag} should be at least {low}, not {value}")
+            if value > high:
+                raise PunaError(f"{flag} should be at most {high}, not {value}")
             if len(values) == MAX_VALUES:
                 raise PunaError(f"{flag} {word} has more than {MAX_VALUES} values")
             values.append(value)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from operator import index
 from pathlib import Path
@@ -127,12 +127,14 @@ def load(
     device: str = "auto",
     threads: int | None = None,
     step_tokens: int = 512,
+    prepare_chat: bool = False,
     notify: Callable[[str], None] = _log.warning,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, random:SHAPE:TYPE or a `repo`; with none, the starter model.
 
     `device` is "auto", "none" for the CPU, or a GPU such as "CUDA0". `step_tokens` is the most that one step
-    computes. `notify` hears of slow or unexpected things, such as a GPU that cannot be used.
+    computes. `prepare_chat` compiles the chat template while the weights load, rather than at its first use.
+    `notify` hears of slow or unexpected things, such as a GPU that cannot be used.
     """
     if step_tokens < 1:
         raise PunaError(f"step_tokens should be at least 1, not {step_tokens}")
@@ -140,9 +142,22 @@ def load(
     architecture = describe(source)
     with ThreadPoolExecutor(1) as background, ExitStack() as on_failure:
         tokenizer = background.submit(Tokenizer, source)
+        template = background.submit(
+            lambda: _compiled_template(source, tokenizer.result()) if prepare_chat else None
+        )
         backend = open_backend(device, threads, notify)
         on_failure.callback(backend.close)
         runner = Runner(load_decoder(source, architecture, backend), backend)
         loaded = Model(source, tokenizer.result(), runner, step_tokens)
+        if template.result():
+            loaded.template = template.result()
         on_failure.pop_all()
     return loaded
+
+
+def _compiled_template(source: ModelSource, tokenizer: Tokenizer) -> ChatTemplate | None:
+    with suppress(PunaError):  # a fault matters only once the template is used, and is reported then
+        if template := ChatTemplate.of(source, tokenizer):
+            template.render([Message(role="user", content="")])
+            return template
+    return None

@@ -26,7 +26,12 @@ def test_cases_beyond_the_context_are_skipped_aloud(puna, tiny):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["-c", 5], "no case fits"), (["-npl", 0], "at least 1"), (["--output-format", "csv"], "md or jsonl")],
+    [
+        (["-c", 5], "no case fits"),
+        (["-npl", 0], "at least 1"),
+        (["-npl", 10**6], "at most"),
+        (["--output-format", "csv"], "md or jsonl"),
+    ],
 )
 def test_refusals(refusal, tiny, flags, message):
     assert message in refusal("batched-bench", "-m", tiny, *flags)

@@ -50,6 +50,12 @@ def test_the_template_is_used_unless_refused(puna, chatty):
     assert answer("-sys", "be brief", "-p", "hi") == spelled_out != answer("-no-cnv", "-p", "hi")
 
 
+def test_a_broken_template_does_not_stop_raw_text(puna, refusal, tmp_path):
+    path = write_tiny(tmp_path / "broken.gguf", metadata={"tokenizer.chat_template": "{% if %}"})
+    assert "chat template failed" in refusal("run", "-m", path, "-p", "a")
+    assert puna("run", "-m", path, "-p", "a", "-no-cnv", *FIXED).out
+
+
 def test_a_prompt_from_a_file_or_a_pipe(puna, tiny, tmp_path, monkeypatch):
     saved = b"\xef\xbb\xbfone\r\ntwo\r\n"
     (tmp_path / "p.txt").write_bytes(saved)
