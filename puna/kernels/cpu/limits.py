@@ -1,7 +1,5 @@
 """A processor's limits, measured by two kernels that do nothing else."""
 
-from itertools import product
-
 import numpy as np
 
 from puna.kernels.cpu.builder import I32, Builder, ByteRows, Value
@@ -15,14 +13,14 @@ _ITEM_BYTES = 4 << 20
 _STREAMS = 4
 """A core has more reads in flight when it follows several streams."""
 _DEPTH = 8
-_ROUNDS = 1 << 16
+_ROUNDS = 1 << 17
 _OPERAND_BYTES = 8192
 """They stay in the first-level cache."""
 
 
-def _tile(isa: Isa) -> tuple[int, int]:
-    """Enough independent sums to hide a dot product's latency, and few enough to stay in registers."""
-    return (4, 3) if isa.registers > 16 else (3, 2)
+def _sums(isa: Isa) -> int:
+    """Enough to hide a dot product's latency, and few enough to stay in registers with their operands."""
+    return isa.registers // 4
 
 
 def read(b: Builder, isa: Isa, *, item: Value, memory: ByteRows) -> None:
@@ -36,20 +34,20 @@ def read(b: Builder, isa: Isa, *, item: Value, memory: ByteRows) -> None:
 
 
 def multiply(b: Builder, isa: Isa, *, item: Value, memory: ByteRows) -> None:
-    (rows, columns), zero = _tile(isa), b.constant(I32[isa.lanes], 0)
-    vectors = memory[item].view(I32[isa.lanes])
-    totals = [b.variable(zero) for _ in range(rows * columns)]
+    zero, vectors = b.constant(I32[isa.lanes], 0), memory[item].view(I32[isa.lanes])
+    total = b.variable(zero)
     with b.loop(0, _ROUNDS) as turn:
-        dots = [isa.dot(zero, 4) for _ in totals]
+        start = vectors + (turn & 31)
+        codes = [start[index] for index in range(_sums(isa))]
+        dots = [isa.dot(zero, 4) for _ in codes]
         for step in range(_DEPTH):
-            start = vectors + (turn & 31) + step * (rows + columns)
-            codes, x = [start[i] for i in range(rows)], [start[rows + i] for i in range(columns)]
-            for dot, pair in zip(dots, product(codes, x), strict=True):
-                dot.add(*pair)
-        for total, dot in zip(totals, dots, strict=True):
+            x = start[len(codes) + step]
+            for dot, code in zip(dots, codes, strict=True):
+                dot.add(code, x)
+            b.keep_order()
+        for dot in dots:
             total.store(total.load() + dot.total())
-    for index, total in enumerate(totals):
-        vectors[index] = total.load()
+    vectors.store(total.load())
 
 
 def measure_limits(compiler: Compiler, pool: Pool, threads: int) -> Limits:
@@ -58,8 +56,7 @@ def measure_limits(compiler: Compiler, pool: Pool, threads: int) -> Limits:
     operands = np.ones((8 * threads, _OPERAND_BYTES), np.uint8)
     reading = Program([[Call(compiler.kernel(read), len(memory), {"memory": memory})]])
     multiplying = Program([[Call(compiler.kernel(multiply), len(operands), {"memory": operands})]])
-    rows, columns = _tile(compiler.isa)
-    flops = len(operands) * _ROUNDS * _DEPTH * rows * columns * compiler.isa.lanes * 4 * 2
+    flops = len(operands) * _ROUNDS * _DEPTH * _sums(compiler.isa) * compiler.isa.lanes * 4 * 2
     return Limits(
         best_rate(READ_BYTES, lambda: pool.run(reading)), best_rate(flops, lambda: pool.run(multiplying))
     )
