@@ -1,11 +1,12 @@
 """Makes a matmul's input ready: normalized if need be, and quantized if the weights are.
 
-A quantized row is a packet for each 32 columns:
+A quantized row is a packet for each 32 columns: an f32 scale; f32 offsets for columns 0-15, for 16-31 and for
+all; 32 bytes of codes; and, in the split form, 32 bytes of signs.
 
-    32 x int8 codes | f32 scale | f32 sum of columns 0-15 | f32 sum of columns 16-31 | f32 sum of all
-
-The sums are of the rounded values, negated, so that one multiply-add applies a group's minimum.
+An offset, times the minimum of a group of weights, is what the group's dot product lacks.
 """
+
+from enum import Enum
 
 from puna.kernels.cpu.builder import (
     F32,
@@ -21,39 +22,68 @@ from puna.kernels.cpu.builder import (
 )
 from puna.kernels.cpu.elementary import nearest_integer
 from puna.kernels.cpu.isa import Isa
-from puna.kernels.cpu.memory import round_up
+from puna.kernels.formats import Format
 
 PACKET_COLUMNS = 32
-PACKET_BYTES = 48
 TOKENS_PER_ITEM = 8
 
-_SCALE, _HALF_SUMS, _SUM = 8, 9, 11  # in floats
+_SCALE, _HALF_OFFSETS, _OFFSET = 0, 1, 3  # in floats
+_CODES, _SIGNS = 16, 48  # in bytes
 
 
-def prepared_bytes(columns: int, quantized: bool) -> int:
-    return round_up(columns, PACKET_COLUMNS) // PACKET_COLUMNS * (PACKET_BYTES if quantized else 128)
+class Form(Enum):
+    """The value is the bytes that 32 columns take."""
+
+    FLOATS = 128
+    SIGNED = 48
+    SPLIT = 80
+    """Magnitudes, and masks that are all ones where the value is negative. As |x| * ~w = x * w - |x| there,
+    flipping a weight's bits moves the sign over to it, and the offset makes up the rest."""
+
+    @classmethod
+    def of(cls, isa: Isa, format: Format) -> "Form":
+        if not format.quantized:
+            return cls.FLOATS
+        return cls.SPLIT if format.bits == 8 and isa.dot.unsigned == "activations" else cls.SIGNED
+
+    def row_bytes(self, columns: int) -> int:
+        return -(-columns // PACKET_COLUMNS) * self.value
 
 
-def packet_scale(packet: Pointer) -> Value:
-    return packet.view(F32)[_SCALE]
+class Packet:
+    def __init__(self, row: Pointer, form: Form, index: Value) -> None:
+        self.start = row + index * form.value
+        self.floats = self.start.view(F32)
+
+    def scale(self) -> Value:
+        return self.floats[_SCALE]
+
+    def offset(self, column: int, count: int) -> Value:
+        return self.floats[_OFFSET if count == PACKET_COLUMNS else _HALF_OFFSETS + column // 16]
+
+    def four_codes(self, column: int) -> Value:
+        return (self.start + (_CODES + column)).view(I32).load()
+
+    def four_signs(self, column: int) -> Value:
+        return (self.start + (_SIGNS + column)).view(I32).load()
 
 
-def packet_sum(packet: Pointer, column: int, count: int) -> Value:
-    """Minus the sum of 16 or 32 values from `column` on."""
-    return packet.view(F32)[_SUM if count == PACKET_COLUMNS else _HALF_SUMS + column // 16]
-
-
-def _quantize(b: Builder, packet: Pointer, x: Value) -> None:
+def _quantize(b: Builder, form: Form, packet: Packet, x: Value) -> None:
     # Compared as integers, NaN is the largest, and so reaches the scale.
     largest = (x.view(I32) & 0x7FFFFFFF).reduce(Value.max).view(F32).max(1e-30)
-    codes = nearest_integer(x * (b.constant(F32, 127.0) / largest))
-    packet.store(codes.max(-128).min(127).to(I8))
-    scale = largest * (1 / 127)
-    low, high = (codes.shuffle(range(first, first + 16)).sum() for first in (0, 16))
-    floats = packet.view(F32)
-    floats[_SCALE] = scale
-    for slot, total in (_HALF_SUMS, low), (_HALF_SUMS + 1, high), (_SUM, low + high):
-        floats[slot] = (total * -1).to(F32) * scale
+    packet.floats[_SCALE] = scale = largest * (1 / 127)
+    wide = nearest_integer(x * (b.constant(F32, 127.0) / largest))
+    codes = (
+        wide.max(-128).min(127).to(I8)
+    )  # none is out of range, but narrowing is cheapest when it saturates
+    if form is Form.SPLIT:
+        packet.start[_CODES], packet.start[_SIGNS] = codes.max(codes * -1), (codes < 0).to(I8)
+        wide = wide.min(0)
+    else:
+        packet.start[_CODES] = codes
+    low, high = (wide.shuffle(range(first, first + 16)).sum() for first in (0, 16))
+    for slot, total in (_HALF_OFFSETS, low), (_HALF_OFFSETS + 1, high), (_OFFSET, low + high):
+        packet.floats[slot] = (total * -1).to(F32) * scale
 
 
 def _inverse_rms(b: Builder, row: Pointer, width: Value, epsilon: float) -> Value:
@@ -68,7 +98,7 @@ def _inverse_rms(b: Builder, row: Pointer, width: Value, epsilon: float) -> Valu
 def prepare(
     b: Builder,
     isa: Isa,
-    quantized: bool,
+    form: Form,
     epsilon: float | None,
     *,
     item: Value,
@@ -85,7 +115,8 @@ def prepare(
             values = (x[token] + column).load(PACKET_COLUMNS)
             if factor is not None:
                 values = values * factor * (weight + column).load(PACKET_COLUMNS)
-            if quantized:
-                _quantize(b, out[token] + column // PACKET_COLUMNS * PACKET_BYTES, values)
+            packet = Packet(out[token], form, column // PACKET_COLUMNS)
+            if form is Form.FLOATS:
+                packet.floats.store(values)
             else:
-                out[token].view(F32)[column] = values
+                _quantize(b, form, packet, values)

@@ -130,7 +130,7 @@ def _product(
     upcoming: Pointer,
     add: bool,
 ) -> None:
-    """out = left @ right[:depth, :columns], for f16 rows of `width`. As many bytes of `upcoming` are fetched."""
+    """out = left @ right[:depth, :columns], for f16 rows of `width`. It prefetches as much of `upcoming`."""
     most = min(4, isa.registers * 3 // 4 // len(out))
     span = max(n for n in range(1, most + 1) if width % (n * isa.lanes) == 0) * isa.lanes
     starts = range(0, span, isa.lanes)

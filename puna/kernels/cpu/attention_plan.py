@@ -45,7 +45,7 @@ def most_tasks(room: StepShape, share: int) -> int:
 
 
 def plan(step: Sequence[Span], share: int) -> tuple[list[Task], list[Task]]:
-    """The tasks, longest first so that threads end together; and the first task of each block that is split."""
+    """The tasks, longest first so that threads end together; and the first task of each split block."""
     size = block_tokens(share)
     blocks = []
     token = table = 0

@@ -7,13 +7,15 @@ import numpy as np
 from puna.errors import PunaError
 from puna.kernels.backend import Draw, Floats, Rows
 from puna.kernels.cpu import host, weights
-from puna.kernels.cpu.compiler import Compiler, Processor
+from puna.kernels.cpu.blocks import READERS
+from puna.kernels.cpu.compiler import Argument, Compiler, host_features
 from puna.kernels.cpu.isa import choose_isa
 from puna.kernels.cpu.limits import measure_limits
-from puna.kernels.cpu.memory import Allocator, Bytes, release_file_pages, round_up, spaced
+from puna.kernels.cpu.memory import Allocator, Bytes, release_file_pages, spaced
 from puna.kernels.cpu.pool import Call, Pool, Program
 from puna.kernels.cpu.recorder import CpuRecorder
 from puna.kernels.cpu.sampling import Drawn, draw_token
+from puna.kernels.cpu.support import UnsupportedError
 from puna.kernels.cpu.weights import Matrix, Part
 from puna.kernels.formats import Tensor
 from puna.kernels.limits import Limits
@@ -45,14 +47,12 @@ class CpuBackend:
         if threads is not None and threads < 1:
             raise PunaError(f"the number of threads must be at least 1, not {threads}")
         self.threads = threads or host.usable_cores()
-        processor = Processor.host()
-        self.isa = choose_isa(processor.features, isa)
-        self.description = f"{host.processor_name()}, {self.isa.name}, {self.threads} thread" + "s" * (
-            self.threads > 1
-        )
+        self.isa = choose_isa(host_features(), isa)
+        plural = "s" if self.threads > 1 else ""
+        self.description = f"{host.processor_name()}, {self.isa.name}, {self.threads} thread{plural}"
         self._repack_bytes = self.free_bytes() * 3 // 4 if repack_bytes is None else repack_bytes
         self._allocator = Allocator(poison)
-        self._compiler = Compiler(processor, self.isa)
+        self._compiler = Compiler(self.isa)
         self._pool = Pool(self._compiler, self.threads)
 
     def free_bytes(self) -> int:
@@ -62,20 +62,22 @@ class CpuBackend:
         return Matrix(tuple(map(self._load_part, parts)), gated)
 
     def _load_part(self, tensor: Tensor) -> Part:
+        if tensor.format.name not in READERS:
+            raise UnsupportedError(f"{tensor.format.name} weights")
         (rows, columns), lanes = tensor.shape, self.isa.lanes
         source = tensor.data.reshape(rows, -1)
         if source.size > self._repack_bytes:
             return Part(tensor.format, rows, columns, source, mapped=True)
         self._repack_bytes -= source.size
-        count, panel_bytes = round_up(-(-rows // lanes), 12), lanes * source.shape[1]
+        count, panel_bytes = -(-rows // lanes), lanes * source.shape[1]
         part = Part(tensor.format, rows, columns, self._allocator.packed(count, panel_bytes), mapped=False)
         kernel = self._compiler.kernel(weights.repack, tensor.format)
+        whole: dict[str, Argument] = {"out": part.data, "source": source, "rows": rows, "blocks": part.blocks}
         at_once = max(1, _REPACK_BYTES_AT_ONCE // panel_bytes)
         for first in range(0, count, at_once):
             end = min(first + at_once, count)
             per_item = -(-(end - first) // (2 * self.threads))
-            arguments = {"panels": part.data, "count": end, "per_item": per_item, "source": source}
-            arguments |= {"first": first, "rows": rows, "blocks": part.blocks}
+            arguments = whole | {"first": first, "end": end, "per_item": per_item}
             self._pool.run(Program([[Call(kernel, 2 * self.threads, arguments)]]))
             release_file_pages(source[first * lanes : end * lanes])
         return part
@@ -84,7 +86,8 @@ class CpuBackend:
         [part] = matrix.parts
         out = self._allocator.allocate(part.rows, 4 * part.columns).view(np.float32)
         kernel = self._compiler.kernel(weights.look_up, part.format, part.mapped)
-        arguments = {"out": out, "weights": part.data, "ids": np.arange(part.rows), "blocks": part.blocks}
+        ids = np.arange(part.rows)
+        arguments: dict[str, Argument] = {"out": out, "weights": part.data, "ids": ids, "blocks": part.blocks}
         self._pool.run(Program([[Call(kernel, part.rows, arguments)]]))
         return out
 
@@ -110,7 +113,7 @@ class CpuBackend:
         return StepShape(tokens, sequences, logits, _bucket(max(shape.pages, 4096)), shape.generating)
 
     def recorder(self, room: StepShape) -> CpuRecorder:
-        return CpuRecorder(self._compiler, self._pool, self._allocator, self.threads, room)
+        return CpuRecorder(self._compiler, self._pool, self._allocator, room)
 
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> Drawn:
         return Drawn([draw_token(logits.memory[row, : logits.width], draw) for row, draw in enumerate(draws)])

@@ -137,6 +137,14 @@ class Value:
             return self.lane(0)
         return combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).reduce(combine)
 
+    def pinned(self) -> "Value":
+        """The same vector, computed at this very point. LLVM would otherwise reorder long sums and spill."""
+        register = {"x86_6": "v", "aarch": "w", "arm64": "w"}.get(self.b.ir.module.triple[:5])
+        if register is None:
+            return self
+        signature = ir.FunctionType(self.type.llvm, [self.type.llvm])
+        return replace(self, llvm=self.b.ir.asm(signature, "", f"={register},0", [self.llvm], True))
+
     def sum(self) -> "Value":
         return self.reduce(Value.__add__)
 

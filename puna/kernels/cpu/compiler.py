@@ -1,15 +1,15 @@
 """Turns the Python function that emits a kernel into machine code, through the disk cache.
 
 Such a function takes a builder, the instruction set, and constants to specialize on. Its keyword-only
-parameters are the kernel's arguments, passed as an array of 64-bit words: an integer for a `Value`, an address
-for a `Pointer`, an address and a stride for a `Table`. `item` and `thread` come from the pool instead.
+parameters are the kernel's arguments, passed as an array of 64-bit words: an integer for a `Value`, an
+address for a `Pointer`, an address and a stride for a `Table`. `item` and `thread` come from the pool.
 """
 
 import hashlib
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from puna.kernels.cpu.builder import I64, Builder, Pointer, Table, Type, Value
+from puna.kernels.cpu.builder import I64, Builder, Pointer, Table, Value
 from puna.kernels.cpu.isa import Isa
 from puna.storage import cached_build
 
@@ -28,32 +28,20 @@ Argument = int | NDArray[Any]
 _FROM_POOL = ("item", "thread")
 
 
-@dataclass(frozen=True)
-class Processor:
-    triple: str
-    name: str
-    """LLVM's name for the model, which guides instruction scheduling."""
-    features: tuple[str, ...]
+def host_features() -> set[str]:
+    if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")):
+        return {"neon", "dotprod"}  # every Apple processor has them, and macOS lists none
+    try:
+        return {name for name, has in llvm.get_host_cpu_features().items() if has}
+    except RuntimeError:
+        return set()
 
-    @classmethod
-    def host(cls) -> "Processor":
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        triple = llvm.get_process_triple()
-        try:
-            features = tuple(sorted(name for name, has in llvm.get_host_cpu_features().items() if has))
-        except RuntimeError:
-            features = ()
-        if triple.startswith(("arm64-apple", "aarch64-apple")):
-            features += ("neon", "dotprod")  # every Apple processor has them, but macOS lists none
-        return cls(triple, llvm.get_host_cpu_name(), features)
 
-    def machine(self, isa: Isa) -> Any:
-        """A code generator that uses the features of `isa` and no others, whatever the model could do."""
-        x86 = self.triple.startswith("x86_64")
-        features = ",".join(f"+{feature}" for feature in isa.features)
-        target = llvm.Target.from_triple(self.triple)
-        return target.create_target_machine("x86-64" if x86 else "", features, opt=2, jit=True)
+def _code_generator(triple: str, isa: Isa) -> Any:
+    """It uses only the features of `isa`, so a cached kernel runs on any processor that chooses `isa`."""
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    baseline = "x86-64" if triple.startswith("x86_64") else ""
+    return llvm.Target.from_triple(triple).create_target_machine(baseline, features, opt=2, jit=True)
 
 
 @dataclass(frozen=True)
@@ -78,7 +66,7 @@ class Kernel:
 
 
 @cache
-def _parameters(emitter: Emitter) -> list[tuple[str, type, Type]]:
+def _parameters(emitter: Emitter) -> list[tuple[Any, ...]]:
     """The name, class and element type of each of the kernel's arguments."""
     return [
         (name, *(get_args(parameter.annotation) or (Value, I64)))
@@ -87,11 +75,9 @@ def _parameters(emitter: Emitter) -> list[tuple[str, type, Type]]:
     ]
 
 
-def build_object(
-    processor: Processor, isa: Isa, symbol: str, emitter: Emitter, *constants: Hashable
-) -> bytes:
+def build_object(triple: str, isa: Isa, symbol: str, emitter: Emitter, *constants: Hashable) -> bytes:
     module = ir.Module()
-    module.triple = processor.triple
+    module.triple = triple
     signature = ir.FunctionType(ir.VoidType(), [ir.PointerType(), I64.llvm, I64.llvm])
     function = ir.Function(module, signature, symbol)
     function.attributes.add("nounwind")
@@ -109,7 +95,7 @@ def build_object(
     emitter(b, isa, *constants, **arguments)
     b.ir.ret_void()
 
-    machine = processor.machine(isa)
+    machine = _code_generator(triple, isa)
     parsed = llvm.parse_assembly(str(module))
     parsed.data_layout = str(machine.target_data)
     parsed.verify()
@@ -124,14 +110,16 @@ def build_object(
 class Compiler:
     """Kernels stay loaded for as long as this object lives."""
 
-    def __init__(self, processor: Processor, isa: Isa) -> None:
-        self.processor, self.isa = processor, isa
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.machine(isa))
+    def __init__(self, isa: Isa) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        self.triple, self.isa = llvm.get_process_triple(), isa
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _code_generator(self.triple, isa))
         self._kernels: dict[tuple[Hashable, ...], Kernel] = {}
         package = Path(__file__).parent
         sources = [*sorted(package.glob("*.py")), package.parent / "step.py"]
         digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-        self._recipe = f"{digest} {llvmlite.__version__} {processor.triple} {isa}"
+        self._recipe = f"{digest} {llvmlite.__version__} {self.triple} {isa}"
 
     def kernel(self, emitter: Emitter, *constants: Hashable) -> Kernel:
         key = (emitter, *constants)
@@ -139,7 +127,8 @@ class Compiler:
             return kernel
         recipe = f"{self._recipe} {emitter.__module__}.{emitter.__name__} {constants}"
         symbol = f"{emitter.__name__}_{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
-        code = cached_build("cpu", recipe, lambda: build_object(self.processor, self.isa, symbol, *key))
+        build = partial(build_object, self.triple, self.isa, symbol, emitter, *constants)
+        code = cached_build("cpu", recipe, build)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         kernel = self._kernels[key] = Kernel(self._engine.get_function_address(symbol), emitter)

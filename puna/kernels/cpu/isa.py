@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 from puna.errors import PunaError
 from puna.kernels.cpu.builder import F16, F32, I8, I16, I32, Value
@@ -13,8 +14,8 @@ class Dot:
     Codes of fewer than 8 bits are unsigned. This class is the form that any processor can run.
     """
 
-    signed = True
-    """Whether 8-bit codes are taken as signed."""
+    unsigned: Literal["neither", "codes", "activations"] = "neither"
+    """Which operand has to be, when the codes have all 8 bits."""
 
     def __init__(self, zero: Value, bits: int) -> None:
         self.b, self.sum, self.bits = zero.b, zero, bits
@@ -29,44 +30,42 @@ class Dot:
 
 
 class VnniDot(Dot):
-    signed = False
+    unsigned = "codes"
 
     def add(self, codes: Value, x: Value) -> None:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.sum.type.lanes}"
-        self.sum = self.b.call(name, self.sum.type, self.sum, codes.view(I8), x.view(I8))
+        self.sum = self.b.call(name, self.sum.type, self.sum, codes.view(I8), x.view(I8)).pinned()
 
 
 class ArmDot(Dot):
     def add(self, codes: Value, x: Value) -> None:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        self.sum = self.b.call(name, self.sum.type, self.sum, codes.view(I8), x.view(I8))
+        self.sum = self.b.call(name, self.sum.type, self.sum, codes.view(I8), x.view(I8)).pinned()
 
 
 class Avx2Dot(Dot):
-    """pmaddubsw sums pairs of products in 16 bits, and they stay there for as long as they cannot overflow."""
+    """pmaddubsw sums pairs of products in 16 bits, where they stay for as long as they cannot overflow."""
+
+    unsigned = "activations"
 
     def __init__(self, zero: Value, bits: int) -> None:
         super().__init__(zero, bits)
-        self.pairs = zero.view(I16)
-        self.room = self.capacity = max(1, 128 >> bits)
+        self.pairs, self.count = zero.view(I16), 0
 
     def add(self, codes: Value, x: Value) -> None:
-        codes, x = codes.view(I8), x.view(I8)
-        if self.bits == 8:
-            # One operand must be unsigned, so the codes hand their signs to the activations.
-            x = self.b.call("llvm.x86.avx2.psign.b", x.type, x, codes)
-            codes = codes.max(codes * -1)
-        self.pairs += self.b.call("llvm.x86.avx2.pmadd.ub.sw", self.pairs.type, codes, x)
-        self.room -= 1
-        if not self.room:
-            self.total()
+        unsigned, signed = (x, codes) if self.bits == 8 else (codes, x)
+        pairs = self.b.call("llvm.x86.avx2.pmadd.ub.sw", self.pairs.type, unsigned.view(I8), signed.view(I8))
+        self.pairs = (self.pairs + pairs if self.count else pairs).pinned()
+        self.count += 1
+        if self.count >= 128 >> self.bits:
+            self.sum = self.total().pinned()
+            self.count = 0
 
     def total(self) -> Value:
-        if self.room < self.capacity:
-            ones = self.b.constant(self.pairs.type, 1)
-            self.sum += self.b.call("llvm.x86.avx2.pmadd.wd", self.sum.type, self.pairs, ones)
-            self.pairs, self.room = self.b.constant(self.pairs.type, 0), self.capacity
-        return self.sum
+        if not self.count:
+            return self.sum
+        ones = self.b.constant(self.pairs.type, 1)
+        return self.sum + self.b.call("llvm.x86.avx2.pmadd.wd", self.sum.type, self.pairs, ones)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def spaced(row_bytes: int) -> int:
-    """A stride of an odd number of cache lines, so that neighbouring rows do not compete for one cache set."""
+    """A stride of an odd number of cache lines, so that rows do not compete for one cache set."""
     return round_up(row_bytes, 2 * LINE_BYTES) + LINE_BYTES
 
 

@@ -1,8 +1,8 @@
 """Persistent threads, and the programs that they run.
 
-A program is a list of stages, a stage a few kernel calls that do not depend on each other, and a call a number
-of items. Threads claim items one at a time, and whichever finishes a stage's last item opens the next stage.
-So nobody waits for a thread that is slow, asleep or descheduled, unless it is in the middle of an item.
+A program is a list of stages, a stage a few independent kernel calls, and a call a number of items.
+Threads claim items one at a time, and whichever finishes a stage's last item opens the next stage. So nobody
+waits for a thread that is slow, asleep or descheduled, unless it is in the middle of an item.
 """
 
 import ctypes
@@ -29,10 +29,10 @@ _UNFINISHED, _NEXT, _END = 16, 17, 18
 _RUNNING, _TABLE, _YIELD = 32, 33, 34
 _STATE_WORDS = 48
 
-_SPINS = 100
-"""Looks for work before a thread starts to yield its core between looks."""
-_PATIENCE = 4000
-"""Looks before an idle worker sleeps: a few milliseconds, which outlasts the Python between two tokens."""
+_SPINS = 4000
+"""Looks for work, about 0.1 ms of them, before a thread starts to yield its core between looks."""
+_PATIENCE = 8000
+"""Looks before an idle worker sleeps: a millisecond or two, which outlasts the Python between two tokens."""
 
 _ONCE = np.ones(1, np.int64)
 _ONCE.flags.writeable = False
@@ -144,6 +144,7 @@ class Pool:
     """The caller of `run` is one of the threads."""
 
     def __init__(self, compiler: Compiler, threads: int) -> None:
+        self.threads = threads
         self._compiler = compiler  # keeps the workers' code loaded
         self._state = aligned(8 * _STATE_WORDS).view(np.int64)
         self._state[:] = 0

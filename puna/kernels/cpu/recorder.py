@@ -1,38 +1,49 @@
 """Records the decoder's operations as a program for the pool, and replays it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from puna.kernels.backend import Attention, Norm, Rows, Sampled
-from puna.kernels.cpu import activations, attention_plan, matmul, weights
-from puna.kernels.cpu import attention as kernels
-from puna.kernels.cpu.compiler import Argument, Compiler
+from puna.kernels.cpu import matmul, tiles
+from puna.kernels.cpu.activations import TOKENS_PER_ITEM, Form, prepare
+from puna.kernels.cpu.attention import Heads, append, attend, merge
+from puna.kernels.cpu.attention_plan import MOST_PARTS, Task, most_tasks, plan
+from puna.kernels.cpu.compiler import Argument, Compiler, Emitter
 from puna.kernels.cpu.matmul import Finish
-from puna.kernels.cpu.memory import Allocator, Bytes, round_up
+from puna.kernels.cpu.memory import Allocator, Bytes
 from puna.kernels.cpu.pool import Call, Pool, Program
-from puna.kernels.cpu.weights import Matrix, Part
+from puna.kernels.cpu.support import UnsupportedError, check_attention
+from puna.kernels.cpu.weights import Matrix, Part, gather, look_up
 from puna.kernels.step import Span, StepLayout, StepShape, pack
 
-_TILE_TOKENS = 12
-"""A multiple of the tokens in every tile."""
+Count = NDArray[np.int64]
+"""One number, which kernels read and each replay sets."""
+
+_SPARE_ROWS = 32
+"""The last tile of tokens reads past the live rows."""
+_TOKEN_STAGES_AT_ONCE = 1024
+"""Tokens times stages between two chances for Ctrl-C."""
 
 
 class AttentionInputs:
     """What the attention layers of one geometry need to know about the step."""
 
     def __init__(self, attention: Attention, room: StepShape) -> None:
-        self.share = attention.heads // attention.kv_heads
-        self._turns_per_position = 1j * np.array(attention.frequencies)
+        check_attention(attention)
+        self.heads = Heads(attention.kv_heads, attention.heads // attention.kv_heads, attention.head_size)
+        self._frequencies = 1j * np.array(attention.frequencies)
         self.turns = np.empty((room.tokens, attention.head_size // 2), np.complex64)
-        shape = attention_plan.most_tasks(room, self.share), len(attention_plan.Task._fields)
+        shape = most_tasks(room, self.heads.share), len(Task._fields)
         self.tasks, self.merges = np.empty(shape, np.int64), np.empty(shape, np.int64)
         self.task_count, self.merge_count = np.zeros(1, np.int64), np.zeros(1, np.int64)
 
     def update(self, step: Sequence[Span], positions: NDArray[np.int64]) -> None:
-        self.turns[: len(positions)] = np.exp(positions[:, None] * self._turns_per_position)
-        tasks, merges = attention_plan.plan(step, self.share)
+        if not all(span.causal for span in step):
+            raise UnsupportedError("attention that is not causal")
+        self.turns[: len(positions)] = np.exp(positions[:, None] * self._frequencies)
+        tasks, merges = plan(step, self.heads.share)
         self.task_count[0], self.merge_count[0] = len(tasks), len(merges)
         self.tasks[: len(tasks)] = tasks
         if merges:
@@ -42,36 +53,36 @@ class AttentionInputs:
 class CpuRecorder:
     """Both the recorder and, once finished, the record."""
 
-    def __init__(
-        self, compiler: Compiler, pool: Pool, allocator: Allocator, threads: int, room: StepShape
-    ) -> None:
-        self._compiler, self._pool, self._allocator = compiler, pool, allocator
-        self._threads, self._room = threads, room
+    def __init__(self, compiler: Compiler, pool: Pool, allocator: Allocator, room: StepShape) -> None:
+        self._compiler, self._pool, self._scratch, self._room = compiler, pool, allocator.scratch, room
         self._layout = StepLayout.of(room)
         self._step = np.zeros(self._layout.size, np.int64)
         self._attention: dict[Attention, AttentionInputs] = {}
-        self._live: dict[tuple[int, bool], NDArray[np.int64]] = {}
-        self._selected: object = None
+        self._live: dict[tuple[int, bool], Count] = {}
+        self._selected: list[object] = []
         self._stages: list[list[Call]] = []
         self._program = Program([])
 
-    def _live_rows(self, out: Rows, x: Rows) -> NDArray[np.int64]:
-        """Holds, at each replay, how many rows of `out` belong to the step."""
-        return self._live.setdefault((out.count, x.memory is self._selected), np.zeros(1, np.int64))
+    def _live_rows(self, out: Rows, x: Rows) -> Count:
+        """How many rows of `out` belong to the step: its tokens, or its logit rows if `x` was selected."""
+        selected = any(x.memory is memory for memory in self._selected)
+        return self._live.setdefault((out.count, selected), np.zeros(1, np.int64))
+
+    def _add(
+        self, kernel: tuple[Emitter, *tuple[Hashable, ...]], items: int, times: Count, **arguments: Argument
+    ) -> None:
+        """A stage of one call."""
+        self._stages.append([Call(self._compiler.kernel(*kernel), items, arguments, times)])
 
     def embed(self, out: Rows, table: Matrix) -> None:
         [part] = table.parts
-        kernel = self._compiler.kernel(weights.look_up, part.format, part.mapped)
-        arguments = {"out": out.memory, "weights": part.data, "ids": self._step, "blocks": part.blocks}
-        self._stages.append([Call(kernel, 1, arguments, self._live_rows(out, out))])
+        kernel, live = (look_up, part.format, part.mapped), self._live_rows(out, out)
+        self._add(kernel, 1, live, out=out.memory, weights=part.data, ids=self._step, blocks=part.blocks)
 
     def select(self, out: Rows, x: Rows) -> None:
-        self._selected = out.memory
+        self._selected.append(out.memory)
         ids = self._step[self._layout.logit_rows :]
-        arguments = {"out": out.memory, "x": x.memory, "ids": ids, "width": out.width}
-        self._stages.append(
-            [Call(self._compiler.kernel(weights.gather), 1, arguments, self._live_rows(out, out))]
-        )
+        self._add((gather,), 1, self._live_rows(out, out), out=out.memory, x=x.memory, ids=ids, width=x.width)
 
     def project(self, out: Rows, x: Rows, norm: Norm, matrix: Matrix) -> None:
         self._matmul(out, x, norm, matrix, Finish.STORE)
@@ -83,90 +94,66 @@ class CpuRecorder:
         if not out.count:
             return
         live = self._live_rows(out, x)
-        inputs: dict[bool, Bytes] = {}
-        stage = []
-        for quantized in {part.format.quantized for part in matrix.parts}:
-            row_bytes = activations.prepared_bytes(x.width, quantized)
-            purpose = "packets" if quantized else "floats"
-            inputs[quantized] = self._allocator.scratch(purpose, round_up(out.count, _TILE_TOKENS), row_bytes)
-            kernel = self._compiler.kernel(activations.prepare, quantized, norm.epsilon if norm else None)
-            arguments = {"out": inputs[quantized], "x": x.memory, "width": x.width, "tokens": live}
-            arguments["weight"] = norm.weight.memory if norm else 0
-            stage.append(Call(kernel, -(-out.count // activations.TOKENS_PER_ITEM), arguments))
-        self._stages.append(stage)
+        forms = [Form.of(self._compiler.isa, part.format) for part in matrix.parts]
+        inputs = {
+            form: self._scratch(form.name, out.count + _SPARE_ROWS, form.row_bytes(x.width)) for form in forms
+        }
+        self._stages.append([self._prepare(form, inputs[form], x, norm, out.count, live) for form in inputs])
 
-        def multiply(part: Part, first_row: int, finish: Finish) -> Call:
+        def multiply(index: int, first_row: int, finish: Finish) -> Call:
             target = out.memory[: out.count, first_row:]
-            return self._multiply(target, inputs[part.format.quantized], part, live, finish)
+            return self._multiply(target, inputs[forms[index]], matrix.parts[index], live, finish)
 
         if matrix.gated:
-            gate, up = matrix.parts
-            self._stages += [[multiply(gate, 0, Finish.STORE)], [multiply(up, 0, Finish.GATE)]]
+            self._stages += [[multiply(0, 0, Finish.STORE)], [multiply(1, 0, Finish.GATE)]]
         else:
-            parts = matrix.parts
-            self._stages.append(
-                [multiply(part, sum(p.rows for p in parts[:i]), finish) for i, part in enumerate(parts)]
-            )
+            rows = [part.rows for part in matrix.parts]
+            self._stages.append([multiply(index, sum(rows[:index]), finish) for index in range(len(rows))])
 
-    def _multiply(self, out: Bytes, x: Bytes, part: Part, live: NDArray[np.int64], finish: Finish) -> Call:
-        isa, tokens = self._compiler.isa, len(out)
-        tile = matmul.choose_tile(isa, part.format, tokens)
-        panels = -(-part.rows // isa.lanes)
-        if tile.decoded_first:
-            item_panels, item_tokens = tile.panels, round_up(min(tokens, 256), tile.tokens)
-        else:
-            item_panels = round_up(-(-panels // (2 * self._threads)), tile.panels)
-            item_tokens = tokens
+    def _prepare(self, form: Form, out: Bytes, x: Rows, norm: Norm | None, tokens: int, live: Count) -> Call:
+        kernel = self._compiler.kernel(prepare, form, norm.epsilon if norm else None)
+        weight = norm.weight.memory if norm else 0
+        arguments = {"out": out, "x": x.memory, "weight": weight, "width": x.width, "tokens": live}
+        return Call(kernel, -(-tokens // TOKENS_PER_ITEM), arguments)
+
+    def _multiply(self, out: Bytes, x: Bytes, part: Part, live: Count, finish: Finish) -> Call:
+        isa, threads = self._compiler.isa, self._pool.threads
+        tile = tiles.choose_tile(isa, part.format, len(out))
+        panel_bytes = part.format.byte_count(isa.lanes * part.columns)
+        items = tiles.choose_items(tile, -(-part.rows // isa.lanes), panel_bytes, len(out), threads)
         arguments: dict[str, Argument] = {
             "out": out,
             "x": x,
             "weights": part.data,
-            "scratch": self._allocator.scratch(
-                "strips", self._threads, 8 * tile.panels * isa.lanes * part.columns
-            ),
+            "scratch": self._scratch("strips", threads, matmul.scratch_bytes(isa, tile, part.columns)),
             "rows": part.rows,
             "blocks": part.blocks,
             "tokens": live,
-            "item_panels": item_panels,
-            "item_tokens": item_tokens,
+            "item_panels": items.panels,
+            "item_tokens": items.tokens,
             "finish": finish,
         }
         kernel = self._compiler.kernel(matmul.multiply, part.format, tile, part.mapped)
-        return Call(kernel, -(-panels // item_panels) * -(-tokens // item_tokens), arguments)
+        return Call(kernel, items.total, arguments)
 
     def attend(self, out: Rows, qkv: Rows, attention: Attention, cache: Bytes) -> None:
         if attention not in self._attention:
             self._attention[attention] = AttentionInputs(attention, self._room)
         inputs = self._attention[attention]
-        heads = kernels.Heads(attention.kv_heads, inputs.share, attention.head_size)
-        arguments: dict[str, Argument] = {
+        heads, page_bytes = inputs.heads, attention.page_bytes
+        shared: dict[str, Argument] = {
             "out": out.memory,
             "qkv": qkv.memory,
-            "cache": cache[: cache.size // attention.page_bytes * attention.page_bytes].reshape(
-                -1, attention.page_bytes
-            ),
+            "cache": cache[: cache.size // page_bytes * page_bytes].reshape(-1, page_bytes),
             "turns": inputs.turns,
-            "tasks": inputs.tasks,
             "pages": self._step[self._layout.pages :],
-            "scratch": self._allocator.scratch("states", self._threads, heads.block_bytes),
-            "parts": self._allocator.scratch(
-                "parts", attention_plan.MOST_PARTS * heads.kv_heads, heads.block_bytes
-            ),
+            "scratch": self._scratch("states", self._pool.threads, heads.block_bytes),
+            "parts": self._scratch("parts", MOST_PARTS * heads.kv_heads, heads.block_bytes),
         }
-        compile = self._compiler.kernel
-        attend = compile(kernels.attend, heads, attention.scale, heads.tile_rows(self._room.generating))
-        self._stages += [
-            [Call(compile(kernels.append, heads), heads.kv_heads, arguments, inputs.task_count)],
-            [Call(attend, heads.kv_heads, arguments, inputs.task_count)],
-            [
-                Call(
-                    compile(kernels.merge, heads),
-                    heads.kv_heads,
-                    arguments | {"tasks": inputs.merges},
-                    inputs.merge_count,
-                )
-            ],
-        ]
+        attending = attend, heads, attention.scale, heads.tile_rows(self._room.generating)
+        self._add((append, heads), heads.kv_heads, inputs.task_count, tasks=inputs.tasks, **shared)
+        self._add(attending, heads.kv_heads, inputs.task_count, tasks=inputs.tasks, **shared)
+        self._add((merge, heads), heads.kv_heads, inputs.merge_count, tasks=inputs.merges, **shared)
 
     def finish(self) -> "CpuRecorder":
         self._program = Program(self._stages)
@@ -183,4 +170,4 @@ class CpuRecorder:
             live[0] = min(count, logits if selected else tokens)
         for inputs in self._attention.values():
             inputs.update(step, self._step[layout.positions : layout.positions + tokens])
-        self._pool.run(self._program, stages_at_once=max(2, 1024 // max(1, tokens)))
+        self._pool.run(self._program, stages_at_once=max(1, _TOKEN_STAGES_AT_ONCE // tokens))

@@ -1,12 +1,12 @@
 """Matrices in memory, and the kernels that repack them and look up their rows.
 
-A panel is as many rows as a vector has lanes, with their blocks interleaved field by field (see `Block`). That
-adds no bytes, and one load fetches the same field of every row. The last row is repeated to fill the panels.
+A panel is as many rows as a vector has lanes, with their blocks interleaved field by field (see `Block`).
+That adds no bytes, and one load fetches the same field of every row. The last row repeats to fill its panel.
 """
 
 from dataclasses import dataclass
 
-from puna.kernels.cpu.blocks import FLOATS, GROUPS, Block, fields
+from puna.kernels.cpu.blocks import READERS, Block, fields
 from puna.kernels.cpu.builder import (
     F32,
     I8,
@@ -74,16 +74,17 @@ def repack(
     format: Format,
     *,
     item: Value,
-    panels: ByteRows,
-    count: Value,
-    per_item: Value,
+    out: ByteRows,
     source: ByteRows,
-    first: Value,
     rows: Value,
     blocks: Value,
+    first: Value,
+    end: Value,
+    per_item: Value,
 ) -> None:
-    with b.loop(first + item * per_item, (first + (item + 1) * per_item).min(count)) as panel:
-        interleave(b, isa, format, panels[panel], source, panel * isa.lanes, rows, blocks)
+    """Fill the panels from `first` up to `end`."""
+    with b.loop(first + item * per_item, (first + (item + 1) * per_item).min(end)) as panel:
+        interleave(b, isa, format, out[panel], source, panel * isa.lanes, rows, blocks)
 
 
 def look_up(
@@ -104,13 +105,17 @@ def look_up(
     with b.loop(0, blocks) as index:
         block = Block(isa, format, panel + index * (format.block_bytes * rows), rows, only=lane)
         target = out[item] + index * format.block_weights
+        stream = READERS[format.name](block)
         if not format.quantized:
-            target.store(FLOATS[format.name](block))
-        for group in GROUPS[format.name](block) if format.quantized else ():
-            for word in group.codes:
-                values = (word.view(I8).to(I32, signed=False) - format.zero).to(F32) * group.scale.lane(0)
-                target.store(values if group.minimum is None else values - group.minimum.lane(0))
-                target += 4
+            target.store(next(stream))
+            return
+        for column in range(0, format.block_weights, format.group):
+            words = [next(stream) for _ in range(format.group // 4)]
+            scale = next(stream).lane(0)
+            minimum = next(stream).lane(0) if format.has_minimum else 0.0
+            for i, word in enumerate(words):
+                codes = word.view(I8).to(I32, signed=False) - format.zero
+                target[column + 4 * i] = codes.to(F32) * scale - minimum
 
 
 def gather(

@@ -1,0 +1,124 @@
+"""The inner loop of a matmul, generic over formats and instruction sets.
+
+Each lane sums one row of weights, so nothing is summed across lanes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+from puna.kernels.cpu.activations import PACKET_COLUMNS, Form, Packet
+from puna.kernels.cpu.blocks import READERS, Block, Stream
+from puna.kernels.cpu.builder import F32, I32, Pointer, Value
+from puna.kernels.cpu.isa import Isa
+from puna.kernels.cpu.memory import LINE_BYTES
+from puna.kernels.formats import Format
+
+_DECODED = "decoded"
+
+
+def _has_minimum(isa: Isa, format: Format) -> bool:
+    """A format's zero turns into a minimum, except that 8-bit codes become signed where `Dot` allows."""
+    return format.bits < 8 or isa.dot.unsigned == "codes"
+
+
+def _stream(block: Block) -> Stream:
+    """The block as `Dot` takes it."""
+    format = block.format
+    if format.name == _DECODED:
+        yield from (block.word(offset) for offset in range(0, format.block_bytes, 4))
+        return
+    for value in READERS[format.name](block):
+        if not format.zero:
+            yield value
+        elif not _has_minimum(block.isa, format):
+            yield value if value.type.floating else value ^ 0x80808080
+        else:
+            yield from (value, value * float(format.zero)) if value.type.floating else (value,)
+
+
+def decoded(isa: Isa, format: Format) -> Format:
+    """The format of a quantized panel whose stream has been written out."""
+    size = PACKET_COLUMNS // format.group * (format.group + 4 + 4 * _has_minimum(isa, format))
+    return replace(format, name=_DECODED, block_weights=PACKET_COLUMNS, block_bytes=size)
+
+
+def _block(isa: Isa, format: Format, panel: Pointer, index: Value) -> Block:
+    return Block(isa, format, panel + index * (format.block_bytes * isa.lanes), isa.lanes)
+
+
+def _prefetch(block: Block, distance: int, part: int = 0, parts: int = 1) -> None:
+    """Ask for one of `parts` shares of the block's worth of bytes that lies `distance` ahead."""
+    lines = -(-block.format.block_bytes * block.rows // LINE_BYTES) if distance else 0
+    for line in range(lines * part // parts, lines * (part + 1) // parts):
+        (block.start + (distance + line * LINE_BYTES)).prefetch()
+
+
+def decode(isa: Isa, format: Format, target: Pointer, panel: Pointer, blocks: Value, distance: int) -> None:
+    b = target.b
+    cursor = b.variable(b.index(0))
+    with b.loop(0, blocks) as index:
+        block = _block(isa, format, panel, index)
+        _prefetch(block, distance)
+        for value in _stream(block):
+            target.view(I32[isa.lanes])[cursor.load()] = value.view(I32)
+            cursor.store(cursor.load() + 1)
+
+
+def _add_group(
+    isa: Isa, format: Format, sums: Pointer, streams: Sequence[Stream], packets: Sequence[Packet], column: int
+) -> None:
+    """Multiply the next group of each panel by each token's packet, from `column` of the packet on."""
+    split = Form.of(isa, format) is Form.SPLIT
+    dots = [[isa.dot(sums.b.constant(I32[isa.lanes], 0), format.bits) for _ in streams] for _ in packets]
+    for at in range(column, column + format.group, 4):
+        words = [next(stream) for stream in streams]
+        for packet, row in zip(packets, dots, strict=True):
+            x, signs = packet.four_codes(at).splat(isa.lanes), packet.four_signs(at) if split else 0
+            for codes, dot in zip(words, row, strict=True):
+                dot.add(codes ^ signs, x)
+    scales = [next(stream).view(F32) for stream in streams]
+    minimums = [next(stream).view(F32) for stream in streams if _has_minimum(isa, format)]
+    for slot, (t, p) in enumerate(product(range(len(packets)), range(len(streams)))):
+        dot_product, offset = dots[t][p].total().to(F32), packets[t].offset(column, format.group)
+        if split:
+            total = dot_product.fma(packets[t].scale(), offset).fma(scales[p], sums[slot])
+        else:
+            total = dot_product.fma(scales[p] * packets[t].scale(), sums[slot])
+        sums[slot] = minimums[p].fma(offset, total) if minimums else total
+
+
+def multiply_tile(
+    isa: Isa,
+    format: Format,
+    results: Pointer,
+    panels: Sequence[Pointer],
+    x: Sequence[Pointer],
+    blocks: Value,
+    distance: int,
+) -> None:
+    """Fill `results` with a vector of sums for each panel, token after token."""
+    b, size = results.b, len(x) * len(panels)
+    # Where the integer sums need the registers, an update in memory beats the spills that LLVM would choose.
+    in_registers = not format.quantized or 2 * size + len(panels) + 4 <= isa.registers
+    sums = b.array(results.element, size) if in_registers else results
+    for slot in range(size):
+        sums[slot] = b.constant(sums.element, 0.0)
+    with b.loop(0, blocks) as index:
+        current = [_block(isa, format, panel, index) for panel in panels]
+        streams = [_stream(block) for block in current]
+        groups = format.block_weights // format.group if format.quantized else 1
+        for group in range(groups):
+            for block in current:
+                _prefetch(block, distance, group, groups)
+            if format.quantized:
+                packet, column = divmod(group * format.group, PACKET_COLUMNS)
+                at = index * (format.block_weights // PACKET_COLUMNS) + packet
+                packets = [Packet(row, Form.of(isa, format), at) for row in x]
+                _add_group(isa, format, sums, streams, packets, column)
+                b.keep_order()
+            else:
+                for slot, (row, weight) in enumerate(product(x, map(next, streams))):
+                    sums[slot] = weight.fma(row.view(F32)[index], sums[slot])
+    for slot in range(size):
+        results[slot] = sums[slot]
