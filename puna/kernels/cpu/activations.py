@@ -73,9 +73,7 @@ def _quantize(b: Builder, form: Form, packet: Packet, x: Value) -> None:
     largest = (x.view(I32) & 0x7FFFFFFF).reduce(Value.max).view(F32).max(1e-30)
     packet.floats[_SCALE] = scale = largest * (1 / 127)
     wide = nearest_integer(x * (b.constant(F32, 127.0) / largest))
-    codes = (
-        wide.max(-128).min(127).to(I8)
-    )  # none is out of range, but narrowing is cheapest when it saturates
+    codes = wide.max(-128).min(127).to(I8)  # all are in range, but narrowing is cheapest when it saturates
     if form is Form.SPLIT:
         packet.start[_CODES], packet.start[_SIGNS] = codes.max(codes * -1), (codes < 0).to(I8)
         wide = wide.min(0)

@@ -73,10 +73,8 @@ def multiply(
     staged = scratch[thread] + 4 * tile.panels * tile.tokens * isa.lanes
     staged_bytes = swept_blocks * (swept.block_bytes * isa.lanes)
 
-    with (
-        b.when(first_token < end_token),
-        b.loop(first_panel, (first_panel + apart).min(panel_count)) as strip,
-    ):
+    end_strip = (first_panel + apart).min(panel_count)
+    with b.when(first_token < end_token), b.loop(first_panel, end_strip) as strip:
 
         def panel(p: Index) -> Value:
             return (strip + apart * p).min(panel_count - 1)
