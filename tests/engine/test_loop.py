@@ -24,9 +24,9 @@ def finish(generation):
 
 
 def assert_greedy(prompt, answer):
-    """Each token is the best by the float64 model, or within rounding of it."""
+    """Each token is float64's best, or as near as an NMSE of 1e-4 allows. A wrong one is 1 away."""
     logits = reference_logits(SOURCE, prompt + answer[:-1])[len(prompt) - 1 :, :END]
-    assert (logits.max(axis=1) - logits[np.arange(len(answer)), answer]).max() < 0.03
+    assert (logits.max(axis=1) - logits[np.arange(len(answer)), answer]).max() < 0.05
 
 
 def scripted(backend, ready, text):
