@@ -8,6 +8,7 @@ import pytest
 from puna.engine.pages import pages_for
 from puna.engine.runner import chunked
 from puna.errors import OutOfMemoryError
+from puna.kernels.cpu.support import UnsupportedError
 from puna.kernels.formats import FORMATS
 from puna.kernels.step import Span
 from tests.kernels.harness import same_bits
@@ -26,11 +27,26 @@ from tests.tiny_model import (
 
 FLOAT_BOUND = 1e-4
 TOKENS = random_tokens(150)
+COMMON = [
+    "F32",
+    "F16",
+    "BF16",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+]
 MODELS = {
     "F16": (["F16"], SHAPE),
     "floats": (["BF16", "F32", "F16"], AWKWARD),
     "Q4_K_M": (["Q4_K", "Q6_K", *["Q4_K", "Q4_K", "Q6_K", "Q4_K", "Q4_K", "Q4_K", "Q6_K"] * 2], SHAPE),
-    "every format": (list(FORMATS), SHAPE),
+    "common formats": (COMMON, SHAPE),
     "awkward": (["Q8_0", "Q5_0", "Q4_1", "Q4_0"], AWKWARD),
 }
 
@@ -51,6 +67,19 @@ def expected(name):
 def test_logits_match_float64(backend, name, step_tokens):
     logits = all_logits(runner_for(tiny_source(*MODELS[name]), backend), TOKENS, step_tokens)
     assert nmse(logits, expected(name)) < bound(*MODELS[name])
+
+
+@pytest.mark.parametrize("step_tokens", [150, 1], ids=["whole", "singly"])
+def test_the_other_formats_where_the_backend_has_them(backend, step_tokens):
+    others = [name for name in FORMATS if name not in COMMON]
+    source = tiny_source(others)
+    try:
+        runner = runner_for(source, backend)
+    except UnsupportedError as error:
+        pytest.skip(str(error))
+    assert nmse(all_logits(runner, TOKENS, step_tokens), reference_logits(source, TOKENS)) < bound(
+        others, SHAPE
+    )
 
 
 def test_steps_without_logits_still_fill_the_cache(backend):
