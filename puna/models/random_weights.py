@@ -99,6 +99,8 @@ def random_blocks(
         weights = generator.normal(0, deviation, block_count).astype(np.float32)
         return gguf.quantize(weights, gguf.GGMLQuantizationType(format.ggml_type)).view(np.uint8)
     blocks = generator.integers(256, size=(block_count, format.block_bytes), dtype=np.uint8)
+    if format.name in ("Q2_0", "TQ2_0"):  # code 3, which means 2, becomes 1, which means 0
+        blocks &= ~(blocks << 1 & 0xAA)
 
     def sample(*factors: float) -> NDArray[np.float32]:
         _set_factors(format, blocks, factors)

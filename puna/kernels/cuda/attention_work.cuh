@@ -9,7 +9,7 @@
 
 constexpr int THREADS = WARPS * 32, ROWS = FEW_ROWS ? 16 : WARPS * 16;
 constexpr int TILE = FEW_ROWS ? WARPS * KEYS_A_WARP : KEYS_A_WARP;  // keys
-constexpr int FEWEST_TILES = FEW_ROWS ? 2 : 4;  // in a split: with fewer, merging costs more than it saves
+constexpr int FEWEST_TILES = FEW_ROWS ? 2 : 8;  // in a split: with fewer, merging costs more than it saves
 constexpr int SLOT_BYTES = TILE / 8 * (Keys::BAND_BYTES > Values::BAND_BYTES ? Keys::BAND_BYTES : Values::BAND_BYTES);
 
 struct Work {

@@ -7,6 +7,15 @@
 
 // Sixteen levels: four-bit indices are repacked, and looked up in registers.
 
+// The four levels that half of `indices` names. The first eight levels have one sign, and the others the
+// opposite. A permutation picks from eight magnitudes, and yields 0 for an index whose fourth bit is set.
+inline u32 look_up_levels(uint4 levels, u32 indices, int half) {
+  const u32 sign = int(levels.x) < 0 ? -1 : 1;
+  const u32 first = permute(sign * levels.x, sign * levels.y, indices >> 16 * half);
+  const u32 second = permute(-sign * levels.z, -sign * levels.w, (indices ^ 0x88888888) >> 16 * half);
+  return sign * (first - second);
+}
+
 struct IQ4_NL : Q4_0 {
   static constexpr Coding CODING = LEVELS;
   static constexpr uint4 levels() { return {IQ4_NL_TABLE}; }

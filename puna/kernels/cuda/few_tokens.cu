@@ -9,10 +9,12 @@
 #include "bulk.cuh"
 #include "slices.cuh"
 
+constexpr int MOST_SLOTS = 128 / WARPS;
+
 // One warp's units, in order: through a ring in shared memory, or without one straight from L2.
 template <class Unit>
 struct UnitStream {
-  static constexpr int MOST_SLOTS = 16, AHEAD = RING_BYTES ? lesser(RING_BYTES / Unit::BYTES, MOST_SLOTS) : 2;
+  static constexpr int AHEAD = RING_BYTES ? lesser(RING_BYTES / Unit::BYTES, MOST_SLOTS) : 2;
 
   const u8* units;
   int count;
@@ -71,7 +73,7 @@ inline void put_sums(float* to, float (&sums)[4]) {
 }
 
 struct Shared {
-  Barrier landed[WARPS][16];
+  Barrier landed[WARPS][MOST_SLOTS];
   float squares[WARPS];
 };
 
@@ -103,12 +105,12 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   }
 
   for (int index = begin, tile = begin / row_units; index < end; tile++) {
-    float sums[4] = {};
+    float sums[1][4] = {};
     for (const int stop = min(end, (tile + 1) * row_units); index < stop; index++) {
       const Slices unit_slices = slices.from((index - tile * row_units) * (Unit::COLUMNS / 32));
-      stream.take(index - begin, [&](Unit unit) { multiply(sums, unit, unit_slices); });
+      stream.take(index - begin, [&](Unit unit) { multiply<Unit, 1>(sums, {unit}, unit_slices); });
     }
-    put_sums(tile_sums + (tile + warp) * TOKENS * 16, sums);
+    put_sums(tile_sums + (tile + warp) * TOKENS * 16, sums[0]);
   }
   if constexpr (SELF_STAGED) {
     for (int w = token; w < WARPS; w += TOKENS) factor += shared.squares[w];

@@ -23,8 +23,10 @@ struct Scale {
 
 inline float half_at(const u8* bytes) { return half_to_float(*(const u16*)bytes); }
 inline u32 word_at(const u8* bytes) { return ((const u16*)bytes)[0] | ((const u16*)bytes)[1] << 16; }
-// Through the mantissa, because the conversion instruction runs at a quarter of the rate.
-inline float small_float(int value) { return __int_as_float(0x4b400000 + value) - 12582912.f; }
+// The floats within 2^22 of this one are the whole numbers, so adding to its bits adds to its value.
+constexpr float WHOLE_NUMBERS = 3 << 22;
+// Faster than the conversion instruction.
+inline float small_float(int value) { return __int_as_float(__float_as_int(WHOLE_NUMBERS) + value) - WHOLE_NUMBERS; }
 inline u32 bit_field(u32 word, int index, int width) { return word >> index * width & (1 << width) - 1; }
 // Byte i % RUN holds codes i, i + RUN, ... from its lowest bits up; further codes go to the next RUN bytes.
 template <int WIDTH, int RUN>

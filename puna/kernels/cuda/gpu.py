@@ -117,11 +117,13 @@ class Gpu:
         to.data.copy_from_device_async(source.data, byte_count, self.stream)
 
     def run(self, launches: Sequence[Launch]) -> None:
-        """Each kernel but the first may start while the one before it still runs."""
+        """A kernel may start while the one before it still runs, once a matmul has spread over an empty GPU."""
         self._load(launches)
         overlap = self.device.dependent_launch and self.device.arch >= 90
-        for index, launch in enumerate(launches):
-            self._launch(launch, overlap and index > 0)
+        spread = False
+        for launch in launches:
+            self._launch(launch, overlap and spread)
+            spread |= launch.kernel.name == "matmul"
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """A function that runs `launches`, as one graph."""

@@ -12,6 +12,7 @@ Ending = Literal["STORE", "ADD", "GATE_PAIRS", "GATE_STORED"]
 """What happens to the product; matmul.cuh has the meanings."""
 
 FEW_TOKENS = 8
+MMA = 16, 1
 
 
 class Product(NamedTuple):
@@ -118,7 +119,8 @@ def split_stream(tiles: int, turns: int, blocks: int, transfer_cost: float) -> S
 
 
 def _plan_few_tokens(device: Device, product: Product) -> MatmulPlan:
-    tokens, warps = product.tokens, 8
+    grids = any(format.table and format.byte_count(256) < 128 for format, _ in product.parts)
+    tokens, warps = product.tokens, 16 if grids and product.tokens <= 2 else 8  # more hide the look-ups' latency
     budget = device.shared_budget(2)  # with bulk copies, the other half of an SM is the next kernel's
     bulk_copies = device.arch >= 90 and budget >= 64 * KIB
     tiles = [count for _, count in product.parts]
@@ -133,27 +135,29 @@ def _plan_few_tokens(device: Device, product: Product) -> MatmulPlan:
 
     # Every block staging the activations for itself saves a launch, until that crowds out the weights.
     staged_bytes = product.slices_bytes(tokens, product.columns)
-    self_staged = staged_bytes <= budget * (0.25 if bulk_copies else 0.8)
+    self_staged = staged_bytes <= budget * (0.8 if not bulk_copies else 0.4 if tokens <= 4 else 0.25)
     shared += staged_bytes * self_staged
     ring_bytes = (budget - shared) // warps // 128 * 128 * bulk_copies
+    shared += warps * ring_bytes
+    stagers = max(tokens * product.stage_blocks, device.lockstep_blocks)  # and as large as the matmul's blocks
 
     defines = {"WARPS": warps, "RING_BYTES": ring_bytes, "SELF_STAGED": self_staged}
     program = product.program("few_tokens.cu", device, tokens, STAGE_BLOCKS=product.stage_blocks, **defines)
-    stage = Kernel(program, "stage", (tokens, product.stage_blocks, 1), 256)
-    matmul = Kernel(program, "matmul", (sum(shares), 1, 1), warps * 32, shared + warps * ring_bytes)
+    stage = Kernel(program, "stage", (stagers, 1, 1), 256, shared * bulk_copies)
+    matmul = Kernel(program, "matmul", (sum(shares), 1, 1), warps * 32, shared)
     plan = Plan((matmul,) if self_staged else (stage, matmul), 0, 0)
     return MatmulPlan(plan, tuple(map(Share, shares)), 0 if self_staged else staged_bytes)
 
 
 def _plan_mma(device: Device, product: Product) -> MatmulPlan:
-    tile, warps = token_tile(device, product.tokens), 8
+    tile, strips = token_tile(device, product.tokens), MMA[0]
     shared = 2 * product.slices_bytes(tile, 256) // (1 if product.quantized else 2)
-    resident = 2 if shared <= device.shared_budget(2) else 1
-    program = product.program("mmq_mma.cu", device, tile, WARPS=warps, STAGE_BLOCKS=product.stage_blocks)
-    stage = Kernel(program, "stage", (product.tokens, product.stage_blocks, 1), 256)
-    matmul = Kernel(program, "matmul", (resident * device.sm_count, 1, 1), warps * 32, shared)
+    resident = MMA[1]
+    program = product.program("mmq_mma.cu", device, tile, STRIPS=strips, RESIDENT=resident, STAGE_BLOCKS=product.stage_blocks)
+    stage = Kernel(program, "stage", (product.tokens * product.stage_blocks, 1, 1), 256)
+    matmul = Kernel(program, "matmul", (resident * device.sm_count, 1, 1), strips * 16, shared)
     staged_bytes = product.slices_bytes(product.tokens, product.columns)
-    return _share_tiles(device, product, stage, matmul, warps, staged_bytes)
+    return _share_tiles(device, product, stage, matmul, strips, staged_bytes)
 
 
 def wgmma_shape(tile: int, unit: int) -> tuple[int, int]:
@@ -174,7 +178,7 @@ def _plan_wgmma(device: Device, product: Product) -> MatmulPlan:
     columns = round_up(product.columns, 256)
     threads = (warps + (4 if tile == 128 else 2)) * 32
     stage_threads = 256 if columns <= 8192 else 512 if columns <= 32768 else 1024
-    defines = {"WARPS": warps, "THREADS": threads, "STAGE_THREADS": stage_threads, "RESIDENT": resident}
+    defines = {"STRIPS": warps, "THREADS": threads, "STAGE_THREADS": stage_threads, "RESIDENT": resident}
     program = product.program("mmq_wgmma.cu", device, tile, WEIGHT_RING_BYTES=weight_ring, X_SLOTS=x_slots, **defines)
     stage = Kernel(program, "stage", (product.tokens, 1, 1), stage_threads)
     matmul = Kernel(program, "matmul", (device.sm_count * resident, 1, 1), threads, weight_ring + x_slots * x_bytes)

@@ -1,15 +1,14 @@
 """Weights on the device: uploading and repacking them into units (unit.cuh), and reading rows back."""
 
 from collections.abc import Sequence
-from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
 from puna.kernels.backend import Rows
-from puna.kernels.cuda.device import Device, Kernel, Program, ceil_div
+from puna.kernels.cuda.device import Device, Kernel, ceil_div
 from puna.kernels.cuda.gpu import Array, Launch
 from puna.kernels.cuda.matmul_plan import Ending
-from puna.kernels.cuda.units import table_defines, unit_bytes, unit_columns, unit_type
+from puna.kernels.cuda.units import unit_bytes, unit_columns, weights_program
 from puna.kernels.cuda.uploader import PIECE_BYTES, Uploader
 from puna.kernels.formats import Format, Tensor
 
@@ -53,14 +52,8 @@ def load_matrix(uploader: Uploader, tensors: Sequence[Tensor], gated: bool) -> D
 def dequantize(device: Device, out: Rows, matrix: DeviceMatrix, ids: Array | None) -> Launch:
     (part,) = matrix.parts
     grid = (out.count, ceil_div(out.stride, 4 * 128), 1)
-    kernel = Kernel(_program(device, part.format), "dequantize", grid, 128)
+    kernel = Kernel(weights_program(device, part.format), "dequantize", grid, 128)
     return Launch(kernel, (out.memory, out.stride, part.units, matrix.columns, ids))
-
-
-@cache
-def _program(device: Device, format: Format) -> Program:
-    block = {"FILE_WEIGHTS": format.block_weights, "FILE_BYTES": format.block_bytes}
-    return Program.of("weights.cu", ARCH=device.arch, UNIT=unit_type(format), **block, **table_defines([format]))
 
 
 def _repack(uploader: Uploader, stack: Sequence[tuple[Tensor, ...]]) -> Array:
@@ -76,7 +69,7 @@ def _repack(uploader: Uploader, stack: Sequence[tuple[Tensor, ...]]) -> Array:
             pieces = [tensor.data[first * row_bytes : (first + step) * row_bytes] for tensor in entry]
             rows = sum(map(len, pieces)) // row_bytes
             even, odd, *_ = (*map(uploader.send, pieces), None)
-            kernel = Kernel(_program(gpu.device, format), "repack", (row_units, ceil_div(rows, 16), 1), 32)
+            kernel = Kernel(weights_program(gpu.device, format), "repack", (row_units, ceil_div(rows, 16), 1), 32)
             gpu.run([Launch(kernel, (units[done // 16 :], even, odd, rows, columns))])
             done += rows
     return units

@@ -1,11 +1,13 @@
 // Stream-k MMQ with mma.sync, for cards without wgmma: int8 for quantized weights, f16 for floats.
 //
-// Each warp reads its own 16 rows of weights straight from L2. The block shares the activations of a turn,
+// Each warp reads its own two strips of weights straight from L2. The block shares the activations of a turn,
 // which are copied to shared memory one turn ahead. Bound by the arithmetic that applies the scales.
 //
-// Defines: WARPS, and those of the headers.
+// Defines: RESIDENT (blocks an SM), and those of the headers.
 #include "slices.cuh"
 #include "stream_k.cuh"
+
+constexpr int WARPS = STRIPS / 2;
 
 template <class Unit>
 inline void multiply_part(const Matmul& m, const Part& part, u8* memory) {
@@ -20,21 +22,26 @@ inline void multiply_part(const Matmul& m, const Part& part, u8* memory) {
         copy_async(buffer(turn) + at, staged + turn * TURN_BYTES + at);
       commit_copies();
     };
-    const u8* unit = schedule.first_unit<Unit>(piece, warp);
-    float sums[SUMS] = {};
+    Unit units[] = {{schedule.first_unit<Unit>(piece, 2 * warp), lane_id()}, {schedule.first_unit<Unit>(piece, 2 * warp + 1), lane_id()}};
+    float sums[2][SUMS] = {};
     __syncthreads();
     fetch(piece.begin);
-    for (int turn = piece.begin; turn < piece.end; turn++, unit += Unit::BYTES) {
+    for (int turn = piece.begin; turn < piece.end; turn++) {
       await_copies<0>();
       __syncthreads();
-      if (turn + 1 < piece.end) fetch(turn + 1), prefetch_unit<Unit>(unit + Unit::BYTES);
-      multiply(sums, Unit{unit, lane_id()}, Slices{buffer(turn)});
+      if (turn + 1 < piece.end) {
+        fetch(turn + 1);
+        for (Unit unit : units) prefetch_unit<Unit>(unit.data + Unit::BYTES);
+      }
+      multiply(sums, units, Slices{buffer(turn)});
+      for (Unit& unit : units) unit.data += Unit::BYTES;
     }
-    schedule.finish(sums, piece, warp);
+    schedule.finish(sums[0], piece, 2 * warp);
+    schedule.finish(sums[1], piece, 2 * warp + 1);
   });
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, 2) matmul(const __grid_constant__ Matmul m) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) matmul(const __grid_constant__ Matmul m) {
   extern __shared__ __align__(128) u8 memory[];
   release_successor();
   await_predecessor();

@@ -1,14 +1,15 @@
 // Stream-k MMQ on Hopper: weights are unpacked to f16 in registers, as wgmma's A operand.
 //
-// WARPS warps multiply, 16 rows each; while one warpgroup unpacks, another has the tensor cores. Two more
+// A warp multiplies each strip; while one warpgroup unpacks, another has the tensor cores. Two more
 // warps feed them through rings in shared memory, one with weights and one with activations. Bound by the
 // tensor cores from about 128 tokens, and below that by reading the weights.
 //
 // Activations are staged as f16, scaled by each token's peak: [token tile][64 columns][token][64, swizzled].
-// Defines: WARPS, THREADS, RESIDENT (blocks an SM), WEIGHT_RING_BYTES, X_SLOTS, STAGE_THREADS, and those of the headers.
+// Defines: THREADS, RESIDENT (blocks an SM), WEIGHT_RING_BYTES, X_SLOTS, STAGE_THREADS, and those of the headers.
 #include "stream_k.cuh"
 #include "wgmma.cuh"
 
+constexpr int WARPS = STRIPS;  // that multiply
 constexpr int X_BYTES = TOKENS * 128;  // of 64 columns
 
 inline u8* staged_columns(const Matmul& m, int token_tile, int column) {

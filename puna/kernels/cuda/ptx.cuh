@@ -69,7 +69,7 @@ inline uint2 pack_halves(float4 v) {
   return {pack_halves<BRAIN>(v.x, v.y), pack_halves<BRAIN>(v.z, v.w)};
 }
 
-// __byte_perm without its masking: no selector may have its fourth bit set.
+// __byte_perm without its masking: a selector with its fourth bit set gives its byte's top bit, eight times.
 inline u32 permute(u32 low, u32 high, u32 selectors) {
   asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selectors) : "r"(low), "r"(high));
   return selectors;
@@ -136,6 +136,14 @@ inline void mma_halves(float* c, uint4 a, u32 b0, u32 b1) {
     MMA_HALVES("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
                "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};");
   }
+}
+
+// Floats rounded to 11 bits, k = 8, from sm_80. Lane 4g + t holds k = t and k = t + 4.
+inline void mma_floats(float* c, float4 a, float b0, float b1) {
+  const auto rounded = [](float x) { return __float_as_uint(x) + 0x1000; };  // the instruction truncates
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(rounded(a.x)), "r"(rounded(a.y)), "r"(rounded(a.z)), "r"(rounded(a.w)), "r"(rounded(b0)), "r"(rounded(b1)));
 }
 
 // Unsigned bytes times signed bytes, k = 16.

@@ -1,18 +1,20 @@
 // How MMQ shares its tiles among a persistent grid, and how it finishes them.
 //
-// A tile is WARPS * 16 rows by TOKENS tokens, and takes one turn for each unit along k. The turns of the
+// A tile is STRIPS strips of 16 rows by TOKENS tokens, and takes one turn for each unit along k. The turns of the
 // first `split_tiles` tiles are cut into `split_blocks` equal runs, none of them empty. The other tiles go
 // to the blocks whole, in rounds, so that blocks which share weights or activations read them together.
 //
 //   tile    |    0    |    1    |    2    |    3    |    4    |
 //   block   |  0   |  1  |  2   |    0    |    1    |    2    |     split_tiles 2, split_blocks 3
 //
-// A warp with only a piece of a tile parks its sums. The last to arrive adds all the pieces in the order
+// A warp with only a piece of its strip parks its sums. The last to arrive adds all the pieces in the order
 // of k, so the result does not depend on who that is, and nobody waits.
+//
+// Defines: STRIPS.
 #pragma once
 #include "matmul.cuh"
 
-constexpr int SUMS = TOKENS / 2;  // of one thread
+constexpr int SUMS = TOKENS / 2;  // of one thread in one strip
 
 struct Piece {
   int tile, begin, end;  // turns
@@ -26,22 +28,22 @@ struct Schedule {
   int block() const { return blockIdx.x - part.first_block; }
   int token_tiles() const { return m.tokens / TOKENS; }
   int token_tile(Piece piece) const { return piece.tile % token_tiles(); }
-  // The 16 rows that a warp takes; past the matrix's edge for some warps of the last tiles.
-  int row_tile(Piece piece, int warp) const { return piece.tile / token_tiles() * WARPS + warp; }
+  // The 16 rows of a strip; past the matrix's edge for some strips of the last tiles.
+  int row_tile(Piece piece, int strip) const { return piece.tile / token_tiles() * STRIPS + strip; }
   int run_start(int of_block) const { return part.split_tiles * turns * of_block / part.split_blocks; }
   int block_with(int turn) const { return ((turn + 1) * part.split_blocks - 1) / (part.split_tiles * turns); }
 
-  // A warp past the edge repeats the last rows, and its results are dropped.
+  // A strip past the edge repeats the last rows, and its results are dropped.
   template <class Unit>
-  const u8* first_unit(Piece piece, int warp) const {
-    return part.units + (size_t(min(row_tile(piece, warp), part.tiles - 1)) * turns + piece.begin) * Unit::BYTES;
+  const u8* first_unit(Piece piece, int strip) const {
+    return part.units + (size_t(min(row_tile(piece, strip), part.tiles - 1)) * turns + piece.begin) * Unit::BYTES;
   }
 
   template <class Work>
   void for_each_piece(Work work) const {
     const bool splits = block() < part.split_blocks;
     int turn = splits ? run_start(block()) : 0, whole = part.split_tiles + block();
-    const int run_end = splits ? run_start(block() + 1) : 0, tiles = ceil_div(part.tiles, WARPS) * token_tiles();
+    const int run_end = splits ? run_start(block() + 1) : 0, tiles = ceil_div(part.tiles, STRIPS) * token_tiles();
     while (turn < run_end || whole < tiles) {
       Piece piece{whole, 0, turns};
       if (turn < run_end) {
@@ -56,17 +58,17 @@ struct Schedule {
   }
 
   // A run can end in one tile after it began in another, so a block has two places to park.
-  float4* parking(int of_block, int tile) const {
+  float4* parking(int of_block, int tile, int strip) const {
     const int place = 2 * (part.first_block + of_block) + (run_start(of_block) < tile * turns);
-    return (float4*)m.parked + place * (SUMS / 4 * WARPS * 32) + threadIdx.x;
+    return (float4*)m.parked + place * (SUMS / 4 * STRIPS * 32) + strip * 32 + lane_id();
   }
 
-  // True if this warp is the last at the tile, and `sums` is now the whole.
-  bool fix_up(float (&sums)[SUMS], int tile, int warp) const {
+  // True if this warp is the last at the strip, and `sums` is now the whole.
+  bool fix_up(float (&sums)[SUMS], int tile, int strip) const {
     const int first = block_with(tile * turns), last = block_with((tile + 1) * turns - 1);
     const auto ask_once = [&](auto question) {
       __syncwarp();
-      const bool answer = lane_id() == 0 && question(m.arrivals + (part.first_block + first) * WARPS + warp, last - first + 1);
+      const bool answer = lane_id() == 0 && question(m.arrivals + (part.first_block + first) * STRIPS + strip, last - first + 1);
       __syncwarp();
       return __any_sync(ALL_LANES, answer);
     };
@@ -74,9 +76,9 @@ struct Schedule {
     // the last to arrive need not park at all, which for a large tile is worth a look.
     const bool stays = block() <= first + 1;
     if (!(TOKENS > 32 && stays && ask_once(others_arrived))) {
-      float4* own = parking(block(), tile);
+      float4* own = parking(block(), tile, strip);
 #pragma unroll
-      for (int i = 0; i < SUMS; i += 4) __stcg(own + i / 4 * WARPS * 32, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+      for (int i = 0; i < SUMS; i += 4) __stcg(own + i / 4 * STRIPS * 32, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
       if (!ask_once(arrives_last)) return false;
     }
 
@@ -89,10 +91,10 @@ struct Schedule {
       for (int peer = peers; peer < peers + TOGETHER; peer++) {
         const bool wanted = peer <= last && !(stays && peer == block());
         if (TOGETHER == 1 && !wanted) continue;
-        const float4* parked = parking(peer, tile);
+        const float4* parked = parking(peer, tile, strip);
 #pragma unroll
         for (int i = 0; i < SUMS; i += 4) {
-          const float4 v = wanted ? __ldcg(parked + i / 4 * WARPS * 32) : float4{};
+          const float4 v = wanted ? __ldcg(parked + i / 4 * STRIPS * 32) : float4{};
           sums[i] += v.x, sums[i + 1] += v.y, sums[i + 2] += v.z, sums[i + 3] += v.w;
         }
       }
@@ -100,11 +102,11 @@ struct Schedule {
     return true;
   }
 
-  void finish(float (&sums)[SUMS], Piece piece, int warp) const {
-    if (row_tile(piece, warp) >= part.tiles) return;
-    if (piece.end - piece.begin < turns && !fix_up(sums, piece.tile, warp)) return;
+  void finish(float (&sums)[SUMS], Piece piece, int strip) const {
+    if (row_tile(piece, strip) >= part.tiles) return;
+    if (piece.end - piece.begin < turns && !fix_up(sums, piece.tile, strip)) return;
     const int first_token = token_tile(piece) * TOKENS + lane_id() % 4 * 2;
-    const int row = row_tile(piece, warp) * 16 + lane_id() / 4 * 2;
+    const int row = row_tile(piece, strip) * 16 + lane_id() / 4 * 2;
     // All the loads go before the stores, which the compiler must assume to alias them.
 #pragma unroll
     for (int i = 0; i < SUMS; i += 4) {

@@ -54,22 +54,13 @@ struct QuantizedUnit {
     if constexpr (CODING == VERBATIM) {
       return Block::values(header(side), step, lane % 4) + ZEROS;
     } else if constexpr (CODING == LEVELS) {
-      // A permutation picks four of eight bytes; the fourth bit of each index picks between two of those.
-      constexpr uint4 L = Block::levels();
-      const u32 word = packed_word(0, step), low = (word & 0x77777777) >> 16 * side;
-      const u32 high = (word >> 1 & 0x44444444 | 0x32103210) >> 16 * side;
-      return permute(permute(L.x + ZEROS, L.y + ZEROS, low), permute(L.z + ZEROS, L.w + ZEROS, low), high);
+      return look_up_levels(Block::levels(), packed_word(0, step), side) + ZEROS;
     } else if constexpr (HIGH > 0) {
       return plane_bits<LOW>(0, 2 * step + side, 0) | plane_bits<HIGH>(512 * LOW, 2 * step + side, LOW);
     } else {
       return plane_bits<LOW>(0, 2 * step + side, side * BOOST);
     }
   }
-
-  // The A operand in bytes. With two codes to a byte, side 1 is not even masked: it is MIXED with side 0,
-  // whose product the caller takes away again.
-  static constexpr bool MIXED = BOOST == 4;
-  uint2 bytes(int step) const { return {codes(step, 0), MIXED ? packed_word(0, step) : codes(step, 1)}; }
 
   Scale scale(int group, int side) const {
     return Block::scale(header(side), group);

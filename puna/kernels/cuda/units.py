@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from puna.kernels.cuda.device import Device, Program
 from puna.kernels.formats import FORMATS, Format, lookup_table
 
 
@@ -22,6 +23,12 @@ def unit_type(format: Format) -> str:
         return f"FloatUnit<{format.name},{format.bits}>"
     sizes = (format.block_weights, format.block_bytes, format.bits, format.group, format.zero)
     return f"QuantizedUnit<{format.name},{','.join(map(str, sizes))},{int(format.has_minimum)}>"
+
+
+@cache
+def weights_program(device: Device, format: Format) -> Program:
+    block = {"FILE_WEIGHTS": format.block_weights, "FILE_BYTES": format.block_bytes}
+    return Program.of("weights.cu", ARCH=device.arch, UNIT=unit_type(format), **block, **table_defines([format]))
 
 
 def table_defines(formats: Iterable[Format]) -> dict[str, str]:

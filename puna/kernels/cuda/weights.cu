@@ -15,7 +15,6 @@ extern "C" __global__ void repack(u8* units, const u8* even_rows, const u8* odd_
 }
 
 // Four columns a thread, on a grid of (rows, pieces of a row). Without `ids`, the rows in order.
-// It holds its successor back, so that the first matmul is spread evenly over an empty GPU.
 extern "C" __global__ void dequantize(float* out, int stride, const u8* units, int columns, const int* ids) {
   await_predecessor();
   const int row = ids ? ids[blockIdx.x] : blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * 4;

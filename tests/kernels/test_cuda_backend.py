@@ -1,0 +1,34 @@
+"""What only the GPU has: graphs, dependent launch, stream-k and memory that can run out."""
+
+import pytest
+
+from puna.errors import OutOfMemoryError
+from tests.conftest import open_gpu
+from tests.kernels.harness import same_bits
+from tests.kernels.test_matmul import check, make
+from tests.tiny_model import all_logits, random_tokens, runner_for, tiny_source
+
+
+@pytest.mark.parametrize("step_tokens", [150, 5, 1])
+def test_cuda_graphs_and_dependent_launch_change_no_bit(pytestconfig, step_tokens):
+    def logits(**switches):
+        runner = runner_for(tiny_source(["Q4_K", "Q6_K", "Q4_K"]), open_gpu(pytestconfig, **switches))
+        return all_logits(runner, random_tokens(150), step_tokens)
+
+    plain = logits(graphs=False, dependent_launch=False)
+    assert abs(plain).max() < float("inf")
+    for switches in {"graphs": False}, {"dependent_launch": False}, {}:
+        assert same_bits(logits(**switches), plain)
+
+
+@pytest.mark.parametrize("changes", [{"stream_k": False}, {"sm_count": 3}, {"sm_count": 300}], ids=str)
+@pytest.mark.parametrize("tokens", [1, 17, 300])
+def test_cuda_matmuls_on_any_grid(pytestconfig, changes, tokens):
+    check(make(open_gpu(pytestconfig, **changes), "accumulate", "Q4_K", 2600, 4096, tokens))
+
+
+def test_cuda_memory_runs_out_in_one_line_and_comes_back(pytestconfig):
+    backend = open_gpu(pytestconfig)
+    with pytest.raises(OutOfMemoryError, match=r"out of memory: 1,048,576 MiB more needed, [\d,]+ MiB free$"):
+        backend.grow(None, 1 << 40)
+    check(make(backend, "project", "Q8_0", 16, 32, 1))

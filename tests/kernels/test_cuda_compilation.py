@@ -1,0 +1,49 @@
+"""NVRTC compiles a sample that covers each kernel, format and generation. This needs no GPU."""
+
+from itertools import cycle
+
+import pytest
+
+from puna.kernels.backend import Attention
+from puna.kernels.cuda.attention_plan import plan_attention
+from puna.kernels.cuda.device import KNOWN_DEVICES, Program
+from puna.kernels.cuda.matmul_plan import Product, plan_matmul
+from puna.kernels.cuda.units import weights_program
+from puna.kernels.formats import FORMATS
+from puna.kernels.formats.cache import CACHE_TYPES
+from puna.kernels.step import StepShape
+
+compiler = pytest.importorskip("puna.kernels.cuda.compiler", reason="needs NVRTC, which the extra `lint` has")
+
+DEVICES = [device for device in KNOWN_DEVICES.values() if device.arch != 86]
+ENDINGS = ["STORE", "ADD", "GATE_PAIRS", "GATE_STORED"]
+FEATURES = {"window": 100, "softcap": 30.0, "slopes": (1.0,) * 8, "sinks": (0.0,) * 8}
+
+
+def assert_compiles(device, program):
+    assert compiler.compile_program(program, device.arch).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("index", "name"), list(enumerate(FORMATS)))
+def test_each_format(index, name):
+    format, device, ending = FORMATS[name], DEVICES[index % len(DEVICES)], ENDINGS[index % len(ENDINGS)]
+    assert_compiles(device, weights_program(device, format))
+    for tokens in 1 << index % 4, 16:
+        product = Product(((format, 256),), 4096, tokens, ending != "ADD", ending)
+        assert_compiles(device, plan_matmul(device, product).plan.kernels[-1].program)
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=lambda device: f"sm_{device.arch}")
+def test_each_generation(device):
+    assert_compiles(device, Program.of("select.cu", ARCH=device.arch))
+    assert_compiles(device, Program.of("sample.cu", ARCH=device.arch))
+    product = Product(((FORMATS["Q4_K"], 256),), 14336, 512, False, "ADD")
+    assert_compiles(device, plan_matmul(device, product).plan.kernels[-1].program)
+    for room in StepShape(1, 1, 1, 1, True), StepShape(512, 1, 1, 1, False):
+        assert_compiles(device, plan_attention(device, room, Attention(8, 2, 128, 1.0, ())).plan.kernels[-1].program)
+
+
+@pytest.mark.parametrize(("name", "device"), list(zip(CACHE_TYPES, cycle(DEVICES))), ids=CACHE_TYPES)
+def test_each_cache_type(name, device):
+    attention = Attention(8, 2, 80, 1.0, (), key_type=CACHE_TYPES[name], value_type=CACHE_TYPES[name], **FEATURES)
+    assert_compiles(device, plan_attention(device, StepShape(512, 1, 1, 1, False), attention).plan.kernels[-1].program)
