@@ -19,7 +19,8 @@ def decode(format: Format, blocks: NDArray[np.uint8]) -> Floats:
         blocks = blocks.reshape(-1, format.block_bytes)
         codes = blocks[:, 2:, None] >> np.arange(0, 8, format.bits, dtype=np.uint8) & 2**format.bits - 1
         levels = codes.reshape(len(blocks), -1).astype(np.float32) * (2 if format.bits == 1 else 1) - 1
-        return (blocks[:, :2].view(np.float16) * levels).reshape(-1)
+        weights: Floats = blocks[:, :2].view(np.float16) * levels
+        return weights.reshape(-1)
     import gguf
 
     return gguf.dequantize(blocks.reshape(-1), gguf.GGMLQuantizationType(format.ggml_type))

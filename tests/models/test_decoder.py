@@ -76,7 +76,7 @@ def test_the_other_formats_where_the_backend_has_them(backend, step_tokens):
     try:
         runner = runner_for(source, backend)
     except UnsupportedError as error:
-        pytest.skip(str(error))
+        pytest.xfail(str(error))
     assert nmse(all_logits(runner, TOKENS, step_tokens), reference_logits(source, TOKENS)) < bound(
         others, SHAPE
     )
