@@ -75,13 +75,13 @@ def _quantize(b: Builder, form: Form, packet: Packet, x: Value) -> None:
     wide = nearest_integer(x * (b.constant(F32, 127.0) / largest))
     codes = wide.max(-128).min(127).to(I8)  # all are in range, but narrowing is cheapest when it saturates
     if form is Form.SPLIT:
-        packet.start[_CODES], packet.start[_SIGNS] = codes.max(codes * -1), (codes < 0).to(I8)
+        packet.start[_CODES], packet.start[_SIGNS] = codes.max(-codes), (codes < 0).to(I8)
         wide = wide.min(0)
     else:
         packet.start[_CODES] = codes
     low, high = (wide.shuffle(range(first, first + 16)).sum() for first in (0, 16))
     for slot, total in (_HALF_OFFSETS, low), (_HALF_OFFSETS + 1, high), (_OFFSET, low + high):
-        packet.floats[slot] = (total * -1).to(F32) * scale
+        packet.floats[slot] = (-total).to(F32) * scale
 
 
 def _inverse_rms(b: Builder, row: Pointer, width: Value, epsilon: float) -> Value:

@@ -131,7 +131,7 @@ def _product(
     add: bool,
 ) -> None:
     """out = left @ right[:depth, :columns], for f16 rows of `width`. It prefetches as much of `upcoming`."""
-    most = min(4, isa.registers * 3 // 4 // len(out))
+    most = min(4, (isa.registers - 2) // (len(out) + 1))
     span = max(n for n in range(1, most + 1) if width % (n * isa.lanes) == 0) * isa.lanes
     starts = range(0, span, isa.lanes)
     zero = b.constant(F32[isa.lanes], 0.0)
@@ -144,9 +144,8 @@ def _product(
                 (upcoming + column * depth + k * span + at).prefetch()
             vectors = [isa.from_half((right + k * width + column + at).load(isa.lanes)) for at in starts]
             for row, slots in zip(left, sums, strict=True):
-                factor = row[k]
                 for vector, slot in zip(vectors, slots, strict=True):
-                    slot.store(vector.fma(factor, slot.load()))
+                    slot.store(vector.fma(row[k], slot.load()))
         for row, slots in zip(out, sums, strict=True):
             for at, slot in zip(starts, slots, strict=True):
                 row[column + at] = slot.load()

@@ -77,7 +77,7 @@ def _q4_0(block: Block) -> Stream:
 
 def _q4_1(block: Block) -> Stream:
     yield from _nibbles(block, 4)
-    yield from (block.half(0), block.half(2) * -1.0)
+    yield from (block.half(0), -block.half(2))
 
 
 def _q5_0(block: Block) -> Stream:
@@ -87,7 +87,7 @@ def _q5_0(block: Block) -> Stream:
 
 def _q5_1(block: Block) -> Stream:
     yield from _five_bits(block, 4)
-    yield from (block.half(0), block.half(2) * -1.0)
+    yield from (block.half(0), -block.half(2))
 
 
 def _q8_0(block: Block) -> Stream:

@@ -28,12 +28,13 @@ class Type:
 
     @property
     def llvm(self) -> Any:
-        scalar = {16: ir.HalfType, 32: ir.FloatType}[self.bits]() if self.floating else ir.IntType(self.bits)
+        floats = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}
+        scalar = floats[self.bits]() if self.floating else ir.IntType(self.bits)
         return ir.VectorType(scalar, self.lanes) if self.lanes else scalar
 
 
 BOOL, I8, I16, I32, I64 = (Type(False, bits) for bits in (1, 8, 16, 32, 64))
-F16, F32 = Type(True, 16), Type(True, 32)
+F16, F32, F64 = (Type(True, bits) for bits in (16, 32, 64))
 
 Operand: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
@@ -77,8 +78,15 @@ class Value:
     __lshift__ = _arithmetic("shl")
     __rshift__ = _arithmetic("lshr")
     __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
     __gt__ = _comparison(">")
     equals = _comparison("==")
+
+    def __neg__(self) -> "Value":
+        return self * -1
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
 
     def __bool__(self) -> bool:
         raise TypeError("a value is not known until the kernel runs: use Builder.when")
@@ -145,6 +153,9 @@ class Value:
         signature = ir.FunctionType(self.type.llvm, [self.type.llvm])
         return replace(self, llvm=self.b.ir.asm(signature, "", f"={register},0", [self.llvm], True))
 
+    def all(self) -> "Value":
+        return self.b.call(f"llvm.vector.reduce.and.{self.type}", BOOL, self)
+
     def sum(self) -> "Value":
         return self.reduce(Value.__add__)
 
@@ -198,6 +209,7 @@ class Table:
         return (self.first.view(I8) + self.stride_bytes * row).view(self.first.element)
 
 
+Real = Annotated[Value, F64]
 Integers = Annotated[Pointer, I64]
 Floats = Annotated[Pointer, F32]
 ByteRows = Annotated[Table, I8]

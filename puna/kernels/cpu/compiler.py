@@ -1,36 +1,45 @@
 """Turns the Python function that emits a kernel into machine code, through the disk cache.
 
 Such a function takes a builder, the instruction set, and constants to specialize on. Its keyword-only
-parameters are the kernel's arguments, passed as an array of 64-bit words: an integer for a `Value`, an
+parameters are the kernel's arguments, passed as an array of 64-bit words: a number for a `Value`, an
 address for a `Pointer`, an address and a stride for a `Table`. `item` and `thread` come from the pool.
 """
 
+import ctypes
 import hashlib
 import inspect
+import struct
+import sys
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, get_args
 
 import llvmlite
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from puna.kernels.cpu.builder import I64, Builder, Pointer, Table, Value
+from puna.kernels.cpu.builder import F64, I64, Builder, Pointer, Table, Value
 from puna.kernels.cpu.isa import Isa
 from puna.storage import cached_build
 
 Emitter = Callable[..., None]
-Argument = int | NDArray[Any]
+Argument = float | NDArray[Any]
 
 _FROM_POOL = ("item", "thread")
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 def host_features() -> set[str]:
-    if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")):
-        return {"neon", "dotprod"}  # every Apple processor has them, and macOS lists none
+    arm = llvm.get_process_triple().startswith(("arm64", "aarch64"))
+    # LLVM does not report ARM's dot product on these two. Every Apple processor has it; Linux sets a bit.
+    if arm and (
+        sys.platform == "darwin"
+        or (sys.platform == "linux" and ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
+    ):
+        return {"neon", "dotprod"}
     try:
         return {name for name, has in llvm.get_host_cpu_features().items() if has}
     except RuntimeError:
@@ -44,25 +53,32 @@ def _code_generator(triple: str, isa: Isa) -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(baseline, features, opt=2, jit=True)
 
 
-@dataclass(frozen=True)
 class Kernel:
-    address: int
-    """Of a C function void(int64 *words, int64 item, int64 thread)."""
-    emitter: Emitter
+    def __init__(self, address: int, emitter: Emitter) -> None:
+        self.address, self.emitter = address, emitter
+        self.function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(address)
+        """Takes the arguments' words, the item and the thread."""
 
     def words(self, arguments: Mapping[str, Argument]) -> list[int]:
         words = []
-        for name, kind, _ in _parameters(self.emitter):
+        for name, kind, element in _parameters(self.emitter):
             if name in _FROM_POOL:
                 continue
             argument = arguments[name]
-            if isinstance(argument, int):
-                words.append(argument)
-            else:
+            if isinstance(argument, np.ndarray):
                 words.append(argument.ctypes.data)
                 if kind is Table:
                     words.append(argument.strides[0])
+            else:
+                words.append(
+                    struct.unpack("q", struct.pack("d", argument))[0] if element is F64 else int(argument)
+                )
         return words
+
+    def run(self, **arguments: Argument) -> None:
+        """One item, on the calling thread."""
+        words = self.words(arguments)
+        self.function((ctypes.c_int64 * len(words))(*words), 0, 0)
 
 
 @cache
@@ -88,7 +104,7 @@ def build_object(triple: str, isa: Isa, symbol: str, emitter: Emitter, *constant
         if name in _FROM_POOL:
             arguments[name] = Value(b, I64, function.args[1 + _FROM_POOL.index(name)])
         elif kind is Value:
-            arguments[name] = next(words)
+            arguments[name] = next(words).view(element)
         else:
             pointer = b.pointer(next(words), element)
             arguments[name] = Table(pointer, next(words)) if kind is Table else pointer

@@ -1,4 +1,4 @@
-"""Elementary functions on vectors of f32."""
+"""Elementary functions of f32 scalars and vectors."""
 
 from math import e, log2
 
@@ -9,8 +9,16 @@ LOG2_E = log2(e)
 _ROUNDER = 1.5 * 2**23
 """Added to a small float, it leaves the nearest integer in the lowest bits."""
 _ROUNDER_BITS = 0x4B400000
+_ROOT_HALF_BITS = 0x3F3504F3
 _EXP2_SERIES = (1.3266971e-3, 9.6754597e-3, 5.5507426e-2, 2.4022122e-1, 6.9314695e-1, 1.0)
 """2**x between -0.5 and 0.5 to within 3e-7, highest power first."""
+
+
+def _polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
+    total = x.b.constant(x.type, coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = total.fma(x, coefficient)
+    return total
 
 
 def nearest_integer(x: Value) -> Value:
@@ -22,10 +30,17 @@ def exp2(x: Value) -> Value:
     x = x.max(-127.0)
     rounded = x + _ROUNDER
     fraction = x - (rounded - _ROUNDER)
-    series = x.b.constant(x.type, _EXP2_SERIES[0])
-    for coefficient in _EXP2_SERIES[1:]:
-        series = series.fma(fraction, coefficient)
-    return series * ((rounded.view(I32) + 127) << 23).view(F32)
+    return _polynomial(fraction, _EXP2_SERIES) * ((rounded.view(I32) + 127) << 23).view(F32)
+
+
+def log(x: Value) -> Value:
+    """For positive normal x, as exponent * log 2 + 2 atanh((m - 1) / (m + 1)) with m near 1."""
+    exponent = ((x.view(I32) + (0x3F800000 - _ROOT_HALF_BITS)) >> 23) - 127
+    mantissa = (x.view(I32) - (exponent << 23)).view(F32)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    return _polynomial(ratio * ratio, (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)).fma(
+        ratio, exponent.to(F32) * (1 / LOG2_E)
+    )
 
 
 def silu(x: Value) -> Value:

@@ -150,11 +150,10 @@ class Pool:
         self._state[:] = 0
         self._state[_YIELD] = _yield_address()
         self._arguments = ctypes.pointer(ctypes.c_int64(self._state.ctypes.data))
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-        self._work = signature(compiler.kernel(work).address)
+        self._work = compiler.kernel(work).function
         self._one_caller = threading.Lock()
         self._closed = False
-        self._alarms = [threading.Event() for _ in range(1, threads)]
+        self._gates = [threading.Lock() for _ in range(1, threads)]
         self._workers = [
             threading.Thread(target=self._serve, args=(thread,), name=f"puna-cpu-{thread}", daemon=True)
             for thread in range(1, threads)
@@ -163,12 +162,14 @@ class Pool:
             worker.start()
 
     def _serve(self, thread: int) -> None:
-        alarm = self._alarms[thread - 1]
-        while alarm.wait() and not self._closed:
+        while self._gates[thread - 1].acquire() and not self._closed:
             self._work(self._arguments, 0, thread)
-            alarm.clear()
-            if self._closed or self._state[_RUNNING]:
-                alarm.set()
+
+    def _wake(self) -> None:
+        """A worker that is awake already passes its gate once more, so no call is missed."""
+        for gate in self._gates:
+            if gate.locked():
+                gate.release()
 
     def run(self, program: Program, stages_at_once: int = 1024) -> None:
         """Python regains control, and so can raise KeyboardInterrupt, after each `stages_at_once`."""
@@ -178,13 +179,12 @@ class Pool:
             for first in range(0, len(starts) - 1, stages_at_once):
                 state[_NEXT] = starts[first]
                 state[_END] = starts[min(first + stages_at_once, len(starts) - 1)]
-                for alarm in self._alarms:
-                    if not alarm.is_set():
-                        alarm.set()
+                self._wake()
                 self._work(self._arguments, 0, 0)
 
     def close(self) -> None:
-        self._closed = True
-        for alarm, worker in zip(self._alarms, self._workers, strict=True):
-            alarm.set()
+        with self._one_caller:
+            self._closed = True
+            self._wake()
+        for worker in self._workers:
             worker.join()

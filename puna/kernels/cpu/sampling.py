@@ -1,18 +1,22 @@
-"""Draws a token from a row of logits, as `Draw` specifies."""
+"""Draws a token from a row of logits, as `Draw` specifies.
+
+It is one kernel because, after a step has swept the caches, each NumPy call costs as much as all of it.
+"""
 
 from dataclasses import dataclass
-from math import isfinite, log
 
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.kernels.backend import Draw, Floats
+from puna.kernels.backend import Draw
+from puna.kernels.cpu.builder import F32, F64, Builder, Floats, Integers, Pointer, Real, Value
+from puna.kernels.cpu.compiler import Compiler
+from puna.kernels.cpu.elementary import LOG2_E, exp2, log
+from puna.kernels.cpu.isa import Isa
 
-Ids = NDArray[np.intp]
-
-_BINS = 1024
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_MIX = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
+_MOST_INSERTED = 256
+"""The largest top-k for which insertion beats sorting the vocabulary."""
+_INFINITY = float("inf")
 
 
 @dataclass(frozen=True)
@@ -26,52 +30,95 @@ class Drawn:
         return self.ids
 
 
-def _contenders(logits: Floats, top_k: int) -> Ids:
-    """Ids in rising order, among which are the best `top_k` and any NaN."""
-    if not 0 < top_k < len(logits):
-        return np.arange(len(logits))
-    pool = logits
-    if top_k <= _BINS // 4 and len(logits) > _BINS:
-        # The k-th highest of the bins' maxima is a close lower bound on the k-th highest logit.
-        pool = logits[: len(logits) // _BINS * _BINS].reshape(-1, _BINS).max(axis=0)
-    return np.flatnonzero(~(logits < np.partition(pool, -top_k)[-top_k]))
+def _insert_best(b: Builder, logits: Pointer, width: Value, ids: Pointer, count: Value) -> None:
+    """Rank the best `count` ids. NaN counts as infinity; places that nothing fills hold -1."""
+    best = b.array(F32, 1 + _MOST_INSERTED) + 1
+    best[-1] = b.constant(F32, _INFINITY)
+    with b.loop(0, count) as place:
+        best[place], ids[place] = b.constant(F32, -_INFINITY), b.index(-1)
+    with b.loop(0, width, 16) as start, b.when(~((logits + start).load(16) <= best[count - 1]).all()):
+        with b.loop(start, (start + 16).min(width)) as token:
+            logit = logits[token].equals(logits[token]).select(logits[token], _INFINITY)
+            with b.when(logit > best[count - 1]):
+                hole = b.variable(count - 1)
+                with b.repeat(lambda: logit > best[hole.load() - 1]):
+                    best[hole.load()], ids[hole.load()] = best[hole.load() - 1], ids[hole.load() - 1]
+                    hole.store(hole.load() - 1)
+                best[hole.load()], ids[hole.load()] = logit, token
 
 
-def _uniform(key: int, ids: Ids) -> NDArray[np.float64]:
-    z = ids.astype(np.uint64) * _GOLDEN + np.uint64(key)
-    for shift, factor in _MIX:
-        z = (z ^ (z >> shift)) * factor
-    # The finalizer's last step, z ^ (z >> 31), does not reach the top 23 bits.
-    return ((z >> np.uint64(41)) + 0.5) / 2**23
+def _gumbel(key: Value, token: Value) -> Value:
+    z = key + token * 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB  # the finalizer's last step does not reach the top 23 bits
+    return -log(-log(((z >> 41).to(F32) + 0.5) * 2.0**-23))
 
 
-def draw_token(logits: Floats, draw: Draw) -> int | None:
+def pick(
+    b: Builder,
+    isa: Isa,
+    ranked: bool,
+    *,
+    logits: Floats,
+    width: Value,
+    ids: Integers,
+    count: Value,
+    key: Value,
+    temperature: Real,
+    top_p: Real,
+    min_p: Real,
+) -> None:
+    """Draw among the best `count` ids, which are `ranked` already or not. ids[0] gets the winner, or -1."""
+    if not ranked:
+        _insert_best(b, logits, width, ids, count)
+    winner, top = b.variable(b.index(-1)), logits[ids[0].max(0)]
+
+    def gap(place: Value) -> Value:
+        return (ids[place] < 0).select(b.constant(F32, -_INFINITY), logits[ids[place].max(0)] - top)
+
+    def odds(place: Value) -> Value:
+        return exp2(gap(place) * LOG2_E).to(F64)
+
+    with b.when((top < _INFINITY) & (top > -_INFINITY)):
+        mass, before = (b.variable(b.constant(F64, 0.0)) for _ in range(2))
+        with b.loop(0, count) as place:
+            mass.store(mass.load() + odds(place))
+        record = b.variable(b.constant(F64, -_INFINITY))
+        with b.loop(0, count) as place:
+            within = (before.load() < top_p * mass.load()) | ~(top_p < 1.0)
+            with b.when(place.equals(0) | (within & (min_p <= odds(place)))):
+                before.store(before.load() + odds(place))
+                score = gap(place).to(F64) / temperature + _gumbel(key, ids[place]).to(F64)
+                with b.when(score > record.load()):
+                    record.store(score)
+                    winner.store(ids[place])
+    ids[0] = winner.load()
+
+
+def _ranking(logits: NDArray[np.float32]) -> NDArray[np.int64]:
+    """All ids, best first and NaN as infinity. One sort of integers is far faster than a stable argsort."""
+    bits = np.fmin(logits + 0, _INFINITY).view(np.int32)  # adding 0 makes the two zeros one
+    rising = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return np.sort((~rising).astype(np.int64) << 32 | np.arange(len(logits))) & 0xFFFFFFFF
+
+
+def draw_token(compiler: Compiler, logits: NDArray[np.float32], draw: Draw) -> int | None:
     """The biases are added to `logits` in place."""
     if draw.biases:
         with np.errstate(invalid="ignore"):
             logits[list(draw.biases)] += np.fromiter(draw.biases.values(), np.float32)
-    if draw.temperature <= 0:
-        token = int(logits.argmax())  # the first NaN, if there is one
-        return token if isfinite(logits[token]) else None
-
-    ids = _contenders(logits, draw.top_k)
-    scores = logits[ids].astype(np.float64)
-    best = scores.max()
-    if not isfinite(best):
-        return None
-    scores -= best
-    if draw.top_k > 0:
-        order = np.argsort(-scores, kind="stable")[: draw.top_k]
-        ids, scores = ids[order], scores[order]
-    mass = np.exp(scores).sum()
-    # Every cut keeps a prefix of the ranking, so min-p can go first and leave less to sort. So can a floor
-    # below which the candidates together weigh less than top-p leaves out.
-    floor = min(1.0, max(draw.min_p, (1 - draw.top_p) / len(ids)))
-    if floor > 0:
-        kept = scores >= log(floor)
-        ids, scores = ids[kept], scores[kept]
-    if draw.top_p < 1:
-        order = np.argsort(-scores, kind="stable")
-        order = order[: 1 + np.exp(scores[order]).cumsum().searchsorted(draw.top_p * mass)]
-        ids, scores = ids[order], scores[order]
-    return int(ids[(scores / draw.temperature - np.log(-np.log(_uniform(draw.key, ids)))).argmax()])
+    greedy = draw.temperature <= 0
+    count = 1 if greedy else min(draw.top_k, len(logits)) if draw.top_k > 0 else len(logits)
+    ranked = count > _MOST_INSERTED
+    ids = _ranking(logits) if ranked else np.empty(count, np.int64)
+    compiler.kernel(pick, ranked).run(
+        logits=logits,
+        width=len(logits),
+        ids=ids,
+        count=count,
+        key=draw.key,
+        temperature=1.0 if greedy else draw.temperature,
+        top_p=draw.top_p,
+        min_p=draw.min_p,
+    )
+    return int(ids[0]) if ids[0] >= 0 else None

@@ -1,0 +1,139 @@
+"""The shared kernel tests run on the fastest instruction set. These force each of the others."""
+
+from dataclasses import replace
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+from puna.errors import PunaError
+from puna.kernels.cpu.activations import Form, prepare
+from puna.kernels.cpu.attention import Heads, append, attend
+from puna.kernels.cpu.backend import CpuBackend
+from puna.kernels.cpu.builder import F32, I16, FloatRows
+from puna.kernels.cpu.compiler import Compiler, build_object, host_features
+from puna.kernels.cpu.elementary import exp2, log
+from puna.kernels.cpu.isa import ISAS, choose_isa
+from puna.kernels.cpu.matmul import multiply
+from puna.kernels.cpu.pool import work
+from puna.kernels.cpu.tiles import choose_tile
+from puna.kernels.formats import FORMATS, Tensor
+from tests.kernels.oracle import random_tensor, weights
+from tests.kernels.test_attention import Layer, geometry
+from tests.kernels.test_matmul import Product, check, make
+
+WIDE = "generic, with the shapes of AVX-512"
+
+
+@pytest.fixture(scope="module", params=[*ISAS, WIDE])
+def forced(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(ISAS, WIDE, replace(ISAS["generic"], name=WIDE, lanes=16, registers=32))
+        try:
+            backend = CpuBackend(threads=2, poison=True, isa=request.param)
+        except PunaError as error:
+            pytest.skip(str(error))
+    yield backend
+    backend.close()
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "operation"),
+    [
+        ("Q8_0", 1, "gated"),
+        ("Q8_0", 41, "project"),
+        ("Q4_0", 2, "accumulate"),
+        ("Q5_1", 7, "gated"),
+        ("Q6_K", 9, "accumulate"),
+        ("F16", 1, "project"),
+        ("BF16", 13, "gated"),
+    ],
+)
+def test_matmul(forced, name, tokens, operation):
+    check(make(forced, operation, name, 211, 512, tokens))
+
+
+@pytest.mark.parametrize("byte", [0x7F, 0x80, 0xFF])
+@pytest.mark.parametrize(("name", "codes_from"), [("Q8_0", 2), ("Q5_1", 4)])
+def test_extreme_codes_do_not_saturate(forced, name, codes_from, byte):
+    blocks = random_tensor(name, 32, 64).data.reshape(64, -1).copy()
+    blocks[:, codes_from:] = byte
+    extreme = Product(forced, "accumulate", [Tensor(FORMATS[name], (32, 64), blocks.ravel())], 7)
+    check(extreme, np.float32([[1], [-1], [2], [-2], [3], [-3], [4]]).repeat(64, axis=1))
+
+
+def test_attention(forced):
+    layer = Layer(forced, geometry(8, 2, 80))
+    for count in 600, 1, 3:
+        layer.check(a=count)
+
+
+def test_every_half_converts_to_float(forced):
+    halves = np.arange(1 << 16, dtype=np.uint16)
+    tensor = Tensor(FORMATS["F16"], (256, 256), halves.view(np.uint8))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(forced.dequantize(forced.load_matrix([tensor])), weights(tensor))
+
+
+def apply(b, isa, name, *, out: FloatRows, x: FloatRows):
+    function = {"exp2": exp2, "log": log, "half": lambda v: isa.to_half(v).view(I16).to(F32)}[name]
+    with b.loop(0, x.stride_bytes // 4, 4) as at:
+        out[0][at] = function((x[0] + at).load(4))
+
+
+def applied(name, x):
+    x = np.float32(x).reshape(1, -1).copy()
+    out, compiler = np.empty_like(x), Compiler(ISAS["generic"])
+    compiler.kernel(apply, name).run(out=out, x=x)
+    return out[0]
+
+
+def test_rounding_to_half_without_the_instruction():
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves + np.append(halves[1:], 65536).astype(np.float32)) / 2
+    x = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [1e9, np.inf]])
+    x = np.float32([*x, *-x, *[np.nan] * 4])
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(applied("half", x).astype(np.int16).view(np.float16), np.float16(x))
+
+
+def test_elementary_functions():
+    x = np.linspace(-120, 127, 100_000, dtype=np.float32)
+    np.testing.assert_allclose(applied("exp2", x), np.exp2(np.float64(x)), rtol=5e-7)
+    np.testing.assert_array_equal(applied("exp2", [-np.inf, -127, 0, np.nan]), [0, 0, 1, np.nan])
+    x = np.float32([*np.geomspace(1e-9, 100, 100_000), *(1 - np.arange(400) * 2.0**-24)])
+    np.testing.assert_allclose(applied("log", x), np.log(np.float64(x)), rtol=5e-7)
+
+
+@pytest.mark.parametrize(
+    ("triple", "name"),
+    [
+        ("x86_64-unknown-linux-gnu", "avx512-vnni"),
+        ("x86_64-pc-windows-msvc", "avx-vnni"),
+        ("x86_64-apple-darwin", "avx2"),
+        ("arm64-apple-darwin", "arm-dotprod"),
+        ("aarch64-unknown-linux-gnu", "arm-dotprod"),
+    ],
+)
+def test_kernels_compile_for_other_machines(triple, name):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    isa, format, heads = ISAS[name], FORMATS["Q8_0"], Heads(2, 4, 64)
+    for kernel in [
+        (work,),
+        (prepare, Form.of(isa, format), 1e-5),
+        (multiply, format, choose_tile(isa, format, 512), False),
+        (append, heads),
+        (attend, heads, 0.125, 6),
+    ]:
+        assert b"the_kernel" in build_object(triple, isa, "the_kernel", *kernel)
+
+
+def test_the_fastest_instruction_set_is_chosen():
+    avx2 = {"avx2", "fma", "f16c"}
+    assert choose_isa(set(ISAS["avx512-vnni"].features) | {"avxvnni"}).name == "avx512-vnni"
+    assert choose_isa(avx2 | {"avx512f", "avx512bw"}).name == "avx2"
+    assert choose_isa(avx2 | {"avxvnni"}).name == "avx-vnni"
+    assert choose_isa({"avx2"}).name == choose_isa({"neon"}).name == "generic"
+    with pytest.raises(PunaError, match="cannot run sparc; it can run"):
+        choose_isa(host_features(), "sparc")
