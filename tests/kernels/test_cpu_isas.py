@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from puna.errors import PunaError
-from puna.kernels.cpu.activations import Form, prepare
+from puna.kernels.cpu.activations import prepare
 from puna.kernels.cpu.attention import Heads, append, attend
 from puna.kernels.cpu.backend import CpuBackend
-from puna.kernels.cpu.builder import F32, I16, FloatRows
+from puna.kernels.cpu.builder import F32, I16, I32, FloatRows, Table
 from puna.kernels.cpu.compiler import Compiler, build_object, host_features
 from puna.kernels.cpu.elementary import exp2, log
-from puna.kernels.cpu.isa import ISAS, choose_isa
+from puna.kernels.cpu.isa import ISAS, MatrixUnit, choose_isa
 from puna.kernels.cpu.matmul import multiply
 from puna.kernels.cpu.pool import work
 from puna.kernels.cpu.tiles import choose_tile
@@ -22,13 +22,44 @@ from tests.kernels.oracle import random_tensor, weights
 from tests.kernels.test_attention import Layer, geometry
 from tests.kernels.test_matmul import Product, check, make
 
-WIDE = "generic, with the shapes of AVX-512"
+
+class ImitatedMatrixUnit(MatrixUnit):
+    """AMX's instructions as loops, so that any processor can check the kernel around them."""
+
+    def __init__(self, b):
+        self.b, self.registers = b, [b.array(I32[16], 16) for _ in range(8)]
+
+    def zero(self, register):
+        with self.b.loop(0, 16) as row:
+            self.registers[register][row] = self.b.constant(I32[16], 0)
+
+    def load(self, register, start, stride_bytes):
+        with self.b.loop(0, 16) as row:
+            self.registers[register][row] = Table(start.view(I32), stride_bytes)[row].load(16)
+
+    def store(self, register, start, stride_bytes):
+        with self.b.loop(0, 16) as row:
+            Table(start.view(I32), stride_bytes)[row].store(self.registers[register][row])
+
+    def multiply_add(self, sums, left, right):
+        with self.b.loop(0, 16) as m, self.b.loop(0, 16) as k:
+            x, w = self.registers[left].view(I32)[m * 16 + k], self.registers[right][k]
+            for shift in 0, 16:
+                products = (w >> shift << 16).view(F32) * (x >> shift << 16).view(F32)
+                self.registers[sums].view(F32[16])[m] += products
+
+    def release(self):
+        pass
 
 
-@pytest.fixture(scope="module", params=[*ISAS, WIDE])
+IMITATION = replace(ISAS["generic"], name="imitation", lanes=16, registers=32, matrix_unit=ImitatedMatrixUnit)
+"""The shapes of AVX-512 and AMX, in instructions that every processor has."""
+
+
+@pytest.fixture(scope="module", params=[*ISAS, IMITATION.name])
 def forced(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(ISAS, WIDE, replace(ISAS["generic"], name=WIDE, lanes=16, registers=32))
+        patch.setitem(ISAS, IMITATION.name, IMITATION)
         try:
             backend = CpuBackend(threads=2, poison=True, isa=request.param)
         except PunaError as error:
@@ -45,6 +76,8 @@ def forced(request):
         ("Q4_0", 2, "accumulate"),
         ("Q5_1", 7, "gated"),
         ("Q6_K", 9, "accumulate"),
+        ("Q4_K", 70, "gated"),
+        ("Q3_K", 33, "project"),
         ("F16", 1, "project"),
         ("BF16", 13, "gated"),
     ],
@@ -108,6 +141,7 @@ def test_elementary_functions():
 @pytest.mark.parametrize(
     ("triple", "name"),
     [
+        ("x86_64-unknown-linux-gnu", "amx"),
         ("x86_64-unknown-linux-gnu", "avx512-vnni"),
         ("x86_64-pc-windows-msvc", "avx-vnni"),
         ("x86_64-apple-darwin", "avx2"),
@@ -119,10 +153,11 @@ def test_kernels_compile_for_other_machines(triple, name):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     isa, format, heads = ISAS[name], FORMATS["Q8_0"], Heads(2, 4, 64)
+    tile = choose_tile(isa, format, 512)
     for kernel in [
         (work,),
-        (prepare, Form.of(isa, format), 1e-5),
-        (multiply, format, choose_tile(isa, format, 512), False),
+        (prepare, tile.form(isa, format), 1e-5),
+        (multiply, format, tile, False),
         (append, heads),
         (attend, heads, 0.125, 6),
     ]:

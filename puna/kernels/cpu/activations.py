@@ -11,6 +11,7 @@ from enum import Enum
 from puna.kernels.cpu.builder import (
     F32,
     I8,
+    I16,
     I32,
     Builder,
     ByteRows,
@@ -26,6 +27,8 @@ from puna.kernels.formats import Format
 
 PACKET_COLUMNS = 32
 TOKENS_PER_ITEM = 8
+BF16_ROUNDING = 1 + 0.72 * 2**-8
+"""Cutting an f32 to its top half loses this factor on average. Unlike a carry, a factor cannot spoil a NaN."""
 
 _SCALE, _HALF_OFFSETS, _OFFSET = 0, 1, 3  # in floats
 _CODES, _SIGNS = 16, 48  # in bytes
@@ -35,6 +38,7 @@ class Form(Enum):
     """The value is the bytes that 32 columns take."""
 
     FLOATS = 128
+    BF16 = 64
     SIGNED = 48
     SPLIT = 80
     """Magnitudes, and masks that are all ones where the value is negative. As |x| * ~w = x * w - |x| there,
@@ -116,5 +120,7 @@ def prepare(
             packet = Packet(out[token], form, column // PACKET_COLUMNS)
             if form is Form.FLOATS:
                 packet.floats.store(values)
+            elif form is Form.BF16:
+                packet.start.view(I16).store(((values * BF16_ROUNDING).view(I32) >> 16).to(I16))
             else:
                 _quantize(b, form, packet, values)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from puna.kernels.cpu.builder import F32, I16, I32, Pointer, Value
 from puna.kernels.cpu.isa import Isa
+from puna.kernels.cpu.memory import LINE_BYTES
 from puna.kernels.formats import Format
 
 
@@ -47,6 +48,16 @@ class Block:
         word = self.word(offset)
         moved = word >> first - to if first >= to else word << to - first
         return moved & ((1 << count) - 1 << to) * 0x01010101
+
+    def prefetch(self, distance: int, part: int = 0, parts: int = 1) -> None:
+        """Ask for one of `parts` shares of the block's worth of bytes that lies `distance` ahead, if any."""
+        lines = -(-self.format.block_bytes * self.rows // LINE_BYTES) if distance else 0
+        for line in range(lines * part // parts, lines * (part + 1) // parts):
+            (self.start + (distance + line * LINE_BYTES)).prefetch()
+
+
+def panel_block(isa: Isa, format: Format, panel: Pointer, index: Value) -> Block:
+    return Block(isa, format, panel + index * (format.block_bytes * isa.lanes), isa.lanes)
 
 
 Stream = Iterator[Value]

@@ -30,6 +30,7 @@ Argument = float | NDArray[Any]
 
 _FROM_POOL = ("item", "thread")
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_REQUEST_AMX = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 
 
 def host_features() -> set[str]:
@@ -41,9 +42,13 @@ def host_features() -> set[str]:
     ):
         return {"neon", "dotprod"}
     try:
-        return {name for name, has in llvm.get_host_cpu_features().items() if has}
+        features = {name for name, has in llvm.get_host_cpu_features().items() if has}
     except RuntimeError:
         return set()
+    # Linux lets a process use AMX only once it has asked.
+    if "amx-tile" in features and (sys.platform != "linux" or ctypes.CDLL(None).syscall(*_REQUEST_AMX)):
+        features.remove("amx-tile")
+    return features
 
 
 def _code_generator(triple: str, isa: Isa) -> Any:

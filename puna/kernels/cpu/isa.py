@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from puna.errors import PunaError
-from puna.kernels.cpu.builder import F16, F32, I8, I16, I32, Value
+from puna.kernels.cpu.builder import F16, F32, I8, I16, I32, Builder, Pointer, Value
 
 
 class Dot:
@@ -68,6 +68,33 @@ class Avx2Dot(Dot):
         return self.sum + self.b.call("llvm.x86.avx2.pmadd.wd", self.sum.type, self.pairs, ones)
 
 
+class MatrixUnit:
+    """Intel's AMX: eight registers, each set up here as 16 rows of 64 bytes."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        palette, row_bytes, rows = [1, *[0] * 15], [64, 0] * 8 + [0] * 16, [16] * 8 + [0] * 8
+        configuration = b.array(I8, 64)
+        configuration.store(b.vector(I8, palette + row_bytes + rows))
+        b.call("llvm.x86.ldtilecfg", None, configuration)
+
+    def zero(self, register: int) -> None:
+        self.b.call("llvm.x86.tilezero", None, self.b.constant(I8, register))
+
+    def load(self, register: int, start: Pointer, stride_bytes: Value) -> None:
+        self.b.call("llvm.x86.tileloadd64", None, self.b.constant(I8, register), start, stride_bytes)
+
+    def store(self, register: int, start: Pointer, stride_bytes: Value) -> None:
+        self.b.call("llvm.x86.tilestored64", None, self.b.constant(I8, register), start, stride_bytes)
+
+    def multiply_add(self, sums: int, left: int, right: int) -> None:
+        """f32 sums[m][n] += left[m][k] . right[k][n], whose elements are pairs of bf16."""
+        self.b.call("llvm.x86.tdpbf16ps", None, *(self.b.constant(I8, r) for r in (sums, left, right)))
+
+    def release(self) -> None:
+        self.b.call("llvm.x86.tilerelease", None)
+
+
 @dataclass(frozen=True)
 class Isa:
     name: str
@@ -79,6 +106,7 @@ class Isa:
     dot: type[Dot]
     has_halves: bool = True
     """The processor converts between f16 and f32."""
+    matrix_unit: type[MatrixUnit] | None = None
 
     def from_half(self, bits: Value) -> Value:
         if self.has_halves:
@@ -100,16 +128,17 @@ class Isa:
 
 
 _AVX2 = ("avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512-vnni", (*_AVX512, "avx512vnni"), lanes=16, registers=32, dot=VnniDot),
-        Isa("avx-vnni", (*_AVX2, "avxvnni"), lanes=8, registers=16, dot=VnniDot),
-        Isa("avx2", _AVX2, lanes=8, registers=16, dot=Avx2Dot),
-        Isa("arm-dotprod", ("neon", "dotprod"), lanes=4, registers=32, dot=ArmDot),
-        Isa("generic", (), lanes=4, registers=16, dot=Dot, has_halves=False),
+        Isa("amx", (*_AVX512, "amx-tile", "amx-bf16"), 16, 32, VnniDot, matrix_unit=MatrixUnit),
+        Isa("avx512-vnni", _AVX512, 16, 32, VnniDot),
+        Isa("avx-vnni", (*_AVX2, "avxvnni"), 8, 16, VnniDot),
+        Isa("avx2", _AVX2, 8, 16, Avx2Dot),
+        Isa("arm-dotprod", ("neon", "dotprod"), 4, 32, ArmDot),
+        Isa("generic", (), 4, 16, Dot, has_halves=False),
     )
 }
 """Fastest first."""

@@ -1,17 +1,15 @@
-"""The matmul kernel.
+"""The matmul kernel: walks an item strip by strip and tile by tile, and writes the results."""
 
-With few tokens, memory sets the pace: blocks are decoded in registers as they stream past. With many,
-arithmetic does: a strip of panels is decoded once into scratch, and every tile of tokens sweeps over that.
-"""
-
+from dataclasses import dataclass
 from enum import IntEnum
 from itertools import product
 
-from puna.kernels.cpu.builder import F32, Builder, ByteRows, FloatRows, Index, Integers, Pointer, Value
+from puna.kernels.cpu import amx, products
+from puna.kernels.cpu.builder import F32, Builder, ByteRows, FloatRows, Index, Integers, Pointer, Table, Value
 from puna.kernels.cpu.elementary import silu
 from puna.kernels.cpu.isa import Isa
-from puna.kernels.cpu.products import decode, decoded, multiply_tile
-from puna.kernels.cpu.tiles import Tile
+from puna.kernels.cpu.memory import LINE_BYTES
+from puna.kernels.cpu.tiles import Method, Tile
 from puna.kernels.cpu.weights import interleave
 from puna.kernels.formats import Format
 
@@ -26,8 +24,44 @@ class Finish(IntEnum):
 
 
 def scratch_bytes(isa: Isa, tile: Tile, columns: int) -> int:
-    """For one thread: a tile's sums, and a strip both repacked and decoded, at up to 4 bytes a weight."""
-    return 4 * tile.panels * isa.lanes * (tile.tokens + columns)
+    """For one thread: a tile's sums, and a strip at 4 bytes a weight, or at 2 beside a repacked panel."""
+    return 4 * tile.panels * isa.lanes * (tile.tokens + columns + LINE_BYTES)
+
+
+@dataclass(frozen=True)
+class Strip:
+    """The panels of one tile."""
+
+    isa: Isa
+    format: Format
+    tile: Tile
+    weights: Table
+    rows: Value
+    blocks: Value
+    first: Value
+    apart: Value
+
+    def index(self, p: Index) -> Value:
+        """Past the matrix's end, its last panel stands in."""
+        return (self.first + self.apart * p).min((self.rows - 1) // self.isa.lanes)
+
+    def panels(self, scratch: Pointer, mapped: bool) -> list[Pointer]:
+        """Where to read them, once any that need it have been repacked or decoded into `scratch`."""
+        isa, format, tile, b = self.isa, self.format, self.tile, scratch.b
+        decode = {Method.DECODE_AND_SWEEP: products.decode, Method.AMX: amx.decode}.get(tile.method)
+        if not mapped and not decode:
+            return [self.weights[self.index(p)] for p in range(tile.panels)]
+        room = self.blocks * (format.block_weights * isa.lanes * (2 if decode else 4)) + LINE_BYTES
+        with b.loop(0, tile.panels) as p:
+            source = self.weights[self.index(p)]
+            if mapped:
+                source = scratch + room * (tile.panels if decode else p)
+                interleave(
+                    b, isa, format, source, self.weights, self.index(p) * isa.lanes, self.rows, self.blocks
+                )
+            if decode:
+                decode(isa, format, scratch + room * p, source, self.blocks, tile.prefetch_bytes)
+        return [scratch + room * p for p in range(tile.panels)]
 
 
 def _finish(b: Builder, target: Pointer, sums: Value, finish: Value) -> None:
@@ -64,38 +98,26 @@ def multiply(
     across = (panel_count + item_panels - 1) // item_panels
     first_panel, first_token = item % across * item_panels, item // across * item_tokens
     end_token = (first_token + item_tokens).min(tokens[0])
-    # A strip's panels lie this far apart, so that each goes on into the next strip as one long stream.
-    apart = item_panels // tile.panels
-
-    swept = decoded(isa, format) if tile.decoded_first else format
-    swept_blocks = blocks * (format.block_weights // swept.block_weights)
+    end_panel = (first_token < end_token).select((first_panel + item_panels).min(panel_count), 0)
+    # Streamed panels lie far apart, so that each runs on into the next strip as one long stream.
+    streamed = tile.method is Method.STREAM
+    apart, step = (item_panels // tile.panels, 1) if streamed else (b.index(1), tile.panels)
     sums = scratch[thread].view(F32[isa.lanes])
-    staged = scratch[thread] + 4 * tile.panels * tile.tokens * isa.lanes
-    staged_bytes = swept_blocks * (swept.block_bytes * isa.lanes)
+    unit = isa.matrix_unit(b) if isa.matrix_unit and tile.method is Method.AMX else None
 
-    end_strip = (first_panel + apart).min(panel_count)
-    with b.when(first_token < end_token), b.loop(first_panel, end_strip) as strip:
-
-        def panel(p: Index) -> Value:
-            return (strip + apart * p).min(panel_count - 1)
-
-        panels = [weights[panel(p)] for p in range(tile.panels)]
-        if mapped or tile.decoded_first:
-            with b.loop(0, tile.panels) as p:
-                source = weights[panel(p)]
-                if mapped:
-                    source = staged + staged_bytes * (tile.panels if tile.decoded_first else p)
-                    interleave(b, isa, format, source, weights, panel(p) * isa.lanes, rows, blocks)
-                if tile.decoded_first:
-                    decode(isa, format, staged + staged_bytes * p, source, blocks, tile.prefetch_bytes)
-            panels = [staged + staged_bytes * p for p in range(tile.panels)]
-
+    with b.loop(first_panel, (first_panel + apart).min(end_panel) if streamed else end_panel, step) as first:
+        strip = Strip(isa, format, tile, weights, rows, blocks, first, apart)
+        panels = strip.panels(scratch[thread] + 4 * tile.panels * tile.tokens * isa.lanes, mapped)
         with b.loop(first_token, end_token, tile.tokens) as token:
-            for row, column in product(range(tile.tokens), range(tile.panels)):
-                (out[token + row] + panel(column) * isa.lanes).prefetch()
-            inputs = [x[token + t] for t in range(tile.tokens)]
-            distance = 0 if tile.decoded_first else tile.prefetch_bytes
-            multiply_tile(isa, swept, sums, panels, inputs, swept_blocks, distance)
-            with b.loop(0, tile.panels) as p, b.when(strip + apart * p < panel_count):
+            for row, panel in product(range(tile.tokens), range(tile.panels)):
+                (out[token + row] + strip.index(panel) * isa.lanes).prefetch()
+            inputs = Table(x[token], x.stride_bytes)
+            if unit:
+                amx.multiply_tile(unit, sums, panels, inputs, blocks * format.block_weights)
+            else:
+                products.multiply_tile(isa, format, tile, sums, panels, inputs, blocks)
+            with b.loop(0, tile.panels) as p, b.when(first + apart * p < panel_count):
                 with b.loop(0, (end_token - token).min(tile.tokens)) as t:
-                    _finish(b, out[token + t] + panel(p) * isa.lanes, sums[t * tile.panels + p], finish)
+                    _finish(b, out[token + t] + strip.index(p) * isa.lanes, sums[t * tile.panels + p], finish)
+    if unit:
+        unit.release()

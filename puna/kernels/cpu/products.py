@@ -8,10 +8,10 @@ from dataclasses import replace
 from itertools import product
 
 from puna.kernels.cpu.activations import PACKET_COLUMNS, Form, Packet
-from puna.kernels.cpu.blocks import READERS, Block, Stream
-from puna.kernels.cpu.builder import F32, I32, Pointer, Value
+from puna.kernels.cpu.blocks import READERS, Block, Stream, panel_block
+from puna.kernels.cpu.builder import F32, I32, Pointer, Table, Value
 from puna.kernels.cpu.isa import Isa
-from puna.kernels.cpu.memory import LINE_BYTES
+from puna.kernels.cpu.tiles import Method, Tile
 from puna.kernels.formats import Format
 
 _DECODED = "decoded"
@@ -37,29 +37,18 @@ def _stream(block: Block) -> Stream:
             yield from (value, value * float(format.zero)) if value.type.floating else (value,)
 
 
-def decoded(isa: Isa, format: Format) -> Format:
+def _decoded(isa: Isa, format: Format) -> Format:
     """The format of a quantized panel whose stream has been written out."""
     size = PACKET_COLUMNS // format.group * (format.group + 4 + 4 * _has_minimum(isa, format))
     return replace(format, name=_DECODED, block_weights=PACKET_COLUMNS, block_bytes=size)
-
-
-def _block(isa: Isa, format: Format, panel: Pointer, index: Value) -> Block:
-    return Block(isa, format, panel + index * (format.block_bytes * isa.lanes), isa.lanes)
-
-
-def _prefetch(block: Block, distance: int, part: int = 0, parts: int = 1) -> None:
-    """Ask for one of `parts` shares of the block's worth of bytes that lies `distance` ahead."""
-    lines = -(-block.format.block_bytes * block.rows // LINE_BYTES) if distance else 0
-    for line in range(lines * part // parts, lines * (part + 1) // parts):
-        (block.start + (distance + line * LINE_BYTES)).prefetch()
 
 
 def decode(isa: Isa, format: Format, target: Pointer, panel: Pointer, blocks: Value, distance: int) -> None:
     b = target.b
     cursor = b.variable(b.index(0))
     with b.loop(0, blocks) as index:
-        block = _block(isa, format, panel, index)
-        _prefetch(block, distance)
+        block = panel_block(isa, format, panel, index)
+        block.prefetch(distance)
         for value in _stream(block):
             target.view(I32[isa.lanes])[cursor.load()] = value.view(I32)
             cursor.store(cursor.load() + 1)
@@ -91,26 +80,29 @@ def _add_group(
 def multiply_tile(
     isa: Isa,
     format: Format,
+    tile: Tile,
     results: Pointer,
-    panels: Sequence[Pointer],
-    x: Sequence[Pointer],
+    panels: list[Pointer],
+    inputs: Table,
     blocks: Value,
-    distance: int,
 ) -> None:
     """Fill `results` with a vector of sums for each panel, token after token."""
-    b, size = results.b, len(x) * len(panels)
+    distance = tile.prefetch_bytes
+    if tile.method is Method.DECODE_AND_SWEEP:
+        format, blocks, distance = _decoded(isa, format), blocks * (format.block_weights // PACKET_COLUMNS), 0
+    b, size, x = results.b, tile.tokens * tile.panels, [inputs[t] for t in range(tile.tokens)]
     # Where the integer sums need the registers, an update in memory beats the spills that LLVM would choose.
     in_registers = not format.quantized or 2 * size + len(panels) + 4 <= isa.registers
     sums = b.array(results.element, size) if in_registers else results
     for slot in range(size):
         sums[slot] = b.constant(sums.element, 0.0)
     with b.loop(0, blocks) as index:
-        current = [_block(isa, format, panel, index) for panel in panels]
+        current = [panel_block(isa, format, panel, index) for panel in panels]
         streams = [_stream(block) for block in current]
         groups = format.block_weights // format.group if format.quantized else 1
         for group in range(groups):
             for block in current:
-                _prefetch(block, distance, group, groups)
+                block.prefetch(distance, group, groups)
             if format.quantized:
                 packet, column = divmod(group * format.group, PACKET_COLUMNS)
                 at = index * (format.block_weights // PACKET_COLUMNS) + packet

@@ -94,7 +94,8 @@ class CpuRecorder:
         if not out.count:
             return
         live = self._live_rows(out, x)
-        forms = [Form.of(self._compiler.isa, part.format) for part in matrix.parts]
+        isa = self._compiler.isa
+        forms = [tiles.choose_tile(isa, p.format, out.count).form(isa, p.format) for p in matrix.parts]
         inputs = {
             form: self._scratch(form.name, out.count + _SPARE_ROWS, form.row_bytes(x.width)) for form in forms
         }
@@ -119,8 +120,8 @@ class CpuRecorder:
     def _multiply(self, out: Bytes, x: Bytes, part: Part, live: Count, finish: Finish) -> Call:
         isa, threads = self._compiler.isa, self._pool.threads
         tile = tiles.choose_tile(isa, part.format, len(out))
-        panel_bytes = part.format.byte_count(isa.lanes * part.columns)
-        items = tiles.choose_items(tile, -(-part.rows // isa.lanes), panel_bytes, len(out), threads)
+        panels, panel_bytes = -(-part.rows // isa.lanes), part.format.byte_count(isa.lanes * part.columns)
+        items = tiles.choose_items(tile, panels, panel_bytes, len(out), x.shape[1], threads)
         arguments: dict[str, Argument] = {
             "out": out,
             "x": x,

@@ -1,26 +1,44 @@
 """How a matmul is cut into tiles, which fit the registers, and items, which threads claim."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
+from puna.kernels.cpu import amx
+from puna.kernels.cpu.activations import Form
 from puna.kernels.cpu.isa import Isa
 from puna.kernels.cpu.memory import round_up
 from puna.kernels.formats import Format
 
-FEW_TOKENS = 4
+_FEW_TOKENS = 4
 """Up to this many, decoding blocks in registers costs less than a trip through scratch."""
+_STREAMED_BYTES = 256 << 10
+"""An item's weights: long enough for the prefetchers to reach their stride, and no longer."""
+_SWEPT_BYTES = 1 << 20
+"""An item's activations, which a server core's L2 should hold. A desktop's L3 is fast enough."""
+_ITEMS_PER_THREAD, _LEAST_ITEMS = 4, 48
+"""With many tokens: enough that a slow core holds nobody up."""
 
-_ITEM_BYTES = 256 << 10
-"""Long enough for the prefetchers to reach their stride; short enough that a slow core holds nobody up."""
-_ITEM_TOKENS = 264
-"""Enough to make decoding a strip negligible."""
+
+class Method(Enum):
+    STREAM = auto()
+    """Few tokens, so memory sets the pace. Blocks are decoded in registers as they pass."""
+    SWEEP = auto()
+    """Many tokens, so arithmetic does. Every tile of tokens passes over a strip of panels in the cache."""
+    DECODE_AND_SWEEP = auto()
+    """The strip is first decoded into scratch."""
+    AMX = auto()
+    """The same, on the matrix unit."""
 
 
 class Tile(NamedTuple):
+    method: Method
     panels: int
     tokens: int
-    decoded_first: bool = False
     prefetch_bytes: int = 0
     """How far ahead of each panel to ask for weights. At 0 that is left to the processor."""
+
+    def form(self, isa: Isa, format: Format) -> Form:
+        return Form.BF16 if self.method is Method.AMX else Form.of(isa, format)
 
 
 class Items(NamedTuple):
@@ -31,23 +49,32 @@ class Items(NamedTuple):
 
 def choose_tile(isa: Isa, format: Format, tokens: int) -> Tile:
     roomy = isa.registers > 16
-    if tokens > FEW_TOKENS:
+    if tokens > _FEW_TOKENS:
         if not format.quantized:
-            return Tile(4 if roomy else 2, 6)
-        return Tile(3, 4 if roomy else 3, decoded_first=True, prefetch_bytes=2048)
-    # Each panel is a stream from memory, and a core reads several streams faster than one. Formats that take
-    # longer to decode, or read their blocks out of order, run ahead too little by themselves.
+            return Tile(Method.SWEEP, 4 if roomy else 2, 6)
+        if isa.matrix_unit and tokens >= amx.TOKENS:
+            return Tile(Method.AMX, amx.PANELS, amx.TOKENS, 4096)
+        return Tile(Method.DECODE_AND_SWEEP, 3, 4 if roomy else 3, 2048)
+    if isa.lanes == 16:
+        panels = 1 if format.quantized else 2
+        return Tile(Method.STREAM, panels, tokens, 8192 // panels)
+    # Each panel is a stream from memory, and these cores read several streams faster than one. Formats that
+    # take longer to decode, or read their blocks out of order, run ahead too little by themselves.
     if format.bits < 8:
-        return Tile(2, tokens, prefetch_bytes=1536)
-    return Tile(4 if roomy or tokens <= 2 else 2, tokens)
+        return Tile(Method.STREAM, 2, tokens, 1536)
+    return Tile(Method.STREAM, 4 if roomy or tokens <= 2 else 2, tokens)
 
 
-def choose_items(tile: Tile, panels: int, panel_bytes: int, tokens: int, threads: int) -> Items:
-    if tokens > FEW_TOKENS:
-        item_panels = tile.panels
-        blocks = max(-(-tokens // _ITEM_TOKENS), 4 * threads * tile.panels // panels)
-        item_tokens = round_up(max(32, -(-tokens // blocks)), tile.tokens)
+def choose_items(
+    tile: Tile, panels: int, panel_bytes: int, tokens: int, token_bytes: int, threads: int
+) -> Items:
+    if tile.method is Method.STREAM:
+        item_tokens = tokens
+        across = threads * max(1, panels * panel_bytes // (threads * _STREAMED_BYTES))
     else:
-        count = threads * max(1, panels * panel_bytes // (threads * _ITEM_BYTES))
-        item_panels, item_tokens = round_up(-(-panels // count), tile.panels), tokens
+        wanted = max(threads * _ITEMS_PER_THREAD, _LEAST_ITEMS)
+        down = max(-(-tokens * token_bytes // _SWEPT_BYTES), wanted * tile.panels // panels)
+        item_tokens = round_up(max(64, -(-tokens // down)), tile.tokens)
+        across = -(-wanted // -(-tokens // item_tokens))
+    item_panels = round_up(-(-panels // across), tile.panels)
     return Items(item_panels, item_tokens, -(-panels // item_panels) * -(-tokens // item_tokens))
