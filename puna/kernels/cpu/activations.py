@@ -28,7 +28,7 @@ from puna.kernels.formats import Format
 PACKET_COLUMNS = 32
 TOKENS_PER_ITEM = 8
 BF16_ROUNDING = 1 + 0.72 * 2**-8
-"""Cutting an f32 to its top half loses this factor on average. Unlike a carry, a factor cannot spoil a NaN."""
+"""Cutting an f32 to bf16 loses this factor on average. Unlike a carry, a factor cannot spoil a NaN."""
 
 _SCALE, _HALF_OFFSETS, _OFFSET = 0, 1, 3  # in floats
 _CODES, _SIGNS = 16, 48  # in bytes

@@ -1,7 +1,7 @@
 """The inner loop of a matmul on Intel's matrix unit, for quantized weights and many tokens.
 
-The unit cannot apply a scale every 32 columns, so weights are decoded all the way to bf16 and activations stay
-bf16. A decoded panel has a vector for each pair of columns, which is the order that the unit takes.
+The unit cannot apply a scale every 32 columns, so weights are decoded all the way to bf16, and activations
+are bf16 too. A decoded panel has a vector for each pair of columns, which is the order that the unit takes.
 """
 
 from itertools import product

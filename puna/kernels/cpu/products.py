@@ -68,13 +68,15 @@ def _add_group(
                 dot.add(codes ^ signs, x)
     scales = [next(stream).view(F32) for stream in streams]
     minimums = [next(stream).view(F32) for stream in streams if _has_minimum(isa, format)]
-    for slot, (t, p) in enumerate(product(range(len(packets)), range(len(streams)))):
-        dot_product, offset = dots[t][p].total().to(F32), packets[t].offset(column, format.group)
-        if split:
-            total = dot_product.fma(packets[t].scale(), offset).fma(scales[p], sums[slot])
-        else:
-            total = dot_product.fma(scales[p] * packets[t].scale(), sums[slot])
-        sums[slot] = minimums[p].fma(offset, total) if minimums else total
+    for t, (packet, row) in enumerate(zip(packets, dots, strict=True)):
+        scale, offset = packet.scale(), packet.offset(column, format.group)
+        for p, dot in enumerate(row):
+            slot, unscaled = sums + (t * len(row) + p), dot.total().to(F32)
+            if split:
+                total = unscaled.fma(scale, offset).fma(scales[p], slot.load())
+            else:
+                total = (unscaled * scale).fma(scales[p], slot.load())
+            slot.store(minimums[p].fma(offset, total) if minimums else total)
 
 
 def multiply_tile(

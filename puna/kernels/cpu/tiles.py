@@ -54,7 +54,8 @@ def choose_tile(isa: Isa, format: Format, tokens: int) -> Tile:
             return Tile(Method.SWEEP, 4 if roomy else 2, 6)
         if isa.matrix_unit and tokens >= amx.TOKENS:
             return Tile(Method.AMX, amx.PANELS, amx.TOKENS, 4096)
-        return Tile(Method.DECODE_AND_SWEEP, 3, 4 if roomy else 3, 2048)
+        shape = (3, 4) if roomy else (3, 3) if format.bits == 8 else (2, 4)
+        return Tile(Method.DECODE_AND_SWEEP, *shape, prefetch_bytes=2048)
     if isa.lanes == 16:
         panels = 1 if format.quantized else 2
         return Tile(Method.STREAM, panels, tokens, 8192 // panels)
