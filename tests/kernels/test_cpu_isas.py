@@ -74,7 +74,7 @@ def forced(request):
         ("Q8_0", 1, "gated"),
         ("Q8_0", 41, "project"),
         ("Q4_0", 2, "accumulate"),
-        ("Q5_1", 7, "gated"),
+        ("Q5_1", 11, "gated"),
         ("Q6_K", 9, "accumulate"),
         ("Q4_K", 70, "gated"),
         ("Q3_K", 33, "project"),

@@ -9,8 +9,8 @@ from puna.kernels.cpu.isa import Isa
 from puna.kernels.cpu.memory import round_up
 from puna.kernels.formats import Format
 
-_FEW_TOKENS = 4
-"""Up to this many, decoding blocks in registers costs less than a trip through scratch."""
+_FEW_TOKENS = 8
+"""Up to this many, or twice as many for plain bytes, decoding in registers beats a trip through scratch."""
 _STREAMED_BYTES = 256 << 10
 """An item's weights: long enough for the prefetchers to reach their stride, and no longer."""
 _SWEPT_BYTES = 1 << 20
@@ -49,15 +49,16 @@ class Items(NamedTuple):
 
 def choose_tile(isa: Isa, format: Format, tokens: int) -> Tile:
     roomy = isa.registers > 16
-    if tokens > _FEW_TOKENS:
+    if tokens > (2 * _FEW_TOKENS if format.bits == 8 else _FEW_TOKENS):
         if not format.quantized:
             return Tile(Method.SWEEP, 4 if roomy else 2, 6)
         if isa.matrix_unit and tokens >= amx.TOKENS:
             return Tile(Method.AMX, amx.PANELS, amx.TOKENS, 4096)
         shape = (3, 4) if roomy else (3, 3) if format.bits == 8 else (2, 4)
         return Tile(Method.DECODE_AND_SWEEP, *shape, prefetch_bytes=2048)
+    tokens = min(tokens, 4)
     if isa.lanes == 16:
-        panels = 1 if format.quantized else 2
+        panels = 1 if format.quantized and tokens == 1 else 2
         return Tile(Method.STREAM, panels, tokens, 8192 // panels)
     # Each panel is a stream from memory, and these cores read several streams faster than one. Formats that
     # take longer to decode, or read their blocks out of order, run ahead too little by themselves.
