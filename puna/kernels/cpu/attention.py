@@ -6,6 +6,7 @@ task's rows all use one KV head, and pass over each page while it is in L1.
 """
 
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 from puna.kernels.cpu.attention_plan import Task, block_tokens
@@ -23,7 +24,7 @@ from puna.kernels.cpu.builder import (
 )
 from puna.kernels.cpu.elementary import LOG2_E, exp2
 from puna.kernels.cpu.isa import Isa
-from puna.kernels.cpu.memory import LINE_BYTES, round_up
+from puna.kernels.cpu.memory import LINE_BYTES
 from puna.kernels.step import PAGE_TOKENS
 
 _TILE_ROWS = 6
@@ -46,14 +47,11 @@ class Heads(NamedTuple):
 
     @property
     def block_bytes(self) -> int:
-        return 4 * self.state_floats * round_up(block_tokens(self.share) * self.share, _TILE_ROWS)
+        return 4 * self.state_floats * (block_tokens(self.share) * self.share + _TILE_ROWS)
 
     def tile_rows(self, generating: bool) -> int:
-        if not generating:
-            return _TILE_ROWS
-        return max(
-            rows for rows in range(1, _TILE_ROWS + 1) if self.share % rows == 0 and _TILE_ROWS * 2 % rows == 0
-        )
+        """Generation has only `share` rows, which the fewest possible tiles divide evenly."""
+        return ceil(self.share / ceil(self.share / _TILE_ROWS)) if generating else _TILE_ROWS
 
     def keys(self, page: Pointer, kv_head: Value) -> Pointer:
         return page.view(I16) + kv_head * (2 * PAGE_TOKENS * self.size)

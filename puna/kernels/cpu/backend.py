@@ -116,12 +116,8 @@ class CpuBackend:
         return CpuRecorder(self._compiler, self._pool, self._allocator, room)
 
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> Drawn:
-        return Drawn(
-            [
-                draw_token(self._compiler, logits.memory[i, : logits.width], draw)
-                for i, draw in enumerate(draws)
-            ]
-        )
+        rows = logits.memory[:, : logits.width]
+        return Drawn([draw_token(self._compiler, rows[index], draw) for index, draw in enumerate(draws)])
 
     def score(self, logits: Rows, targets: Sequence[int], base: Distributions | None, keep: bool) -> Scored:
         with np.errstate(invalid="ignore"):  # the caller finds NaN in the scores

@@ -32,15 +32,17 @@ _FROM_POOL = ("item", "thread")
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 _REQUEST_AMX = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.with_name("step.py")]
+_SOURCE_DIGEST = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()
+"""Taken on import, so that an upgrade under a running process does not label its old kernels as new."""
+
 
 def host_features() -> set[str]:
-    arm = llvm.get_process_triple().startswith(("arm64", "aarch64"))
-    # LLVM does not report ARM's dot product on these two. Every Apple processor has it; Linux sets a bit.
-    if arm and (
-        sys.platform == "darwin"
-        or (sys.platform == "linux" and ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
-    ):
-        return {"neon", "dotprod"}
+    if llvm.get_process_triple().startswith(("arm64", "aarch64")):
+        # LLVM does not report the dot product on these two. Every Apple processor has it; Linux sets a bit.
+        reported = sys.platform == "linux" and ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP
+        if reported or sys.platform == "darwin":
+            return {"neon", "dotprod"}
     try:
         features = {name for name, has in llvm.get_host_cpu_features().items() if has}
     except RuntimeError:
@@ -74,10 +76,10 @@ class Kernel:
                 words.append(argument.ctypes.data)
                 if kind is Table:
                     words.append(argument.strides[0])
+            elif element is F64:
+                words += struct.unpack("q", struct.pack("d", argument))
             else:
-                words.append(
-                    struct.unpack("q", struct.pack("d", argument))[0] if element is F64 else int(argument)
-                )
+                words.append(int(argument))
         return words
 
     def run(self, **arguments: Argument) -> None:
@@ -137,10 +139,7 @@ class Compiler:
         self.triple, self.isa = llvm.get_process_triple(), isa
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _code_generator(self.triple, isa))
         self._kernels: dict[tuple[Hashable, ...], Kernel] = {}
-        package = Path(__file__).parent
-        sources = [*sorted(package.glob("*.py")), package.parent / "step.py"]
-        digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-        self._recipe = f"{digest} {llvmlite.__version__} {self.triple} {isa}"
+        self._recipe = f"{_SOURCE_DIGEST} {llvmlite.__version__} {self.triple} {isa}"
 
     def kernel(self, emitter: Emitter, *constants: Hashable) -> Kernel:
         key = (emitter, *constants)

@@ -56,9 +56,8 @@ class Strip:
             source = self.weights[self.index(p)]
             if mapped:
                 source = scratch + room * (tile.panels if decode else p)
-                interleave(
-                    b, isa, format, source, self.weights, self.index(p) * isa.lanes, self.rows, self.blocks
-                )
+                first_row = self.index(p) * isa.lanes
+                interleave(b, isa, format, source, self.weights, first_row, self.rows, self.blocks)
             if decode:
                 decode(isa, format, scratch + room * p, source, self.blocks, tile.prefetch_bytes)
         return [scratch + room * p for p in range(tile.panels)]
