@@ -9,7 +9,9 @@ from puna.kernels.cuda.device import KNOWN_DEVICES
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu-as", choices=KNOWN_DEVICES, help="run the GPU under this lesser card's description")
+    parser.addoption(
+        "--gpu-as", choices=KNOWN_DEVICES, help="run the GPU under this lesser card's description"
+    )
     parser.addoption("--no-poison", action="store_true", help="leave new memory unwritten, for initcheck")
 
 

@@ -70,7 +70,7 @@ def batched_bench(
 
     if output not in ("md", "jsonl"):
         raise PunaError(f"unknown output format {output!r}; use md or jsonl")
-    loading.check_attention(flash, key_type, value_type)
+    cache = loading.check_attention(flash, key_type, value_type)
     layers = loading.gpu_layers(gpu_layers)
     sizes = product(
         sweeps.numbers("-npp", prompts, "512"),
@@ -88,7 +88,7 @@ def batched_bench(
         **dict.fromkeys(("n_threads", "n_threads_batch"), loading.thread_count(threads)),
     }
     source = loading.open_named(path, repo, offline)
-    with loading.load_on(source, device, layers, threads, min(batch, micro_batch)) as model:
+    with loading.load_on(source, device, layers, threads, min(batch, micro_batch), cache) as model:
         time_batched_test(model, BatchedTest(WARMUP_TOKENS, 0, 1))
         if output == "md":
             _print_row([f"{heading:>{width}}" for heading, width, _ in _COLUMNS.values()])

@@ -51,10 +51,10 @@ def bench(
         Values, _swept("-dev", "--device", metavar="NAME", help="auto, none or CUDA0.")
     ] = None,
     flash: Annotated[Values, _swept("-fa", "--flash-attn", metavar="on|auto", help="Always on.")] = None,
-    key_types: Annotated[Values, _swept("-ctk", "--cache-type-k", metavar="f16", help="Always f16.")] = None,
-    value_types: Annotated[
-        Values, _swept("-ctv", "--cache-type-v", metavar="f16", help="Always f16.")
+    key_types: Annotated[
+        Values, _swept("-ctk", "--cache-type-k", metavar="TYPE", help=loading.CACHE_HELP)
     ] = None,
+    value_types: Annotated[Values, _swept("-ctv", "--cache-type-v", metavar="TYPE", help="Likewise.")] = None,
     repetitions: Annotated[
         int, typer.Option("-r", "--repetitions", min=1, metavar="N", help="Timed runs of each test.")
     ] = 5,
@@ -80,18 +80,19 @@ def bench(
     from puna.commands import bench_rows, bench_tables
     from puna.engine.timing import steps_of, time_test
     from puna.engine.work import work_of
+    from puna.kernels.formats.cache import cache_type
 
     tests = _tests(prompts, generated, pairs, sampled, depths)
     placements: dict[str, list[Any]] = {
         "devices": sweeps.words(devices, "auto"),
         "n_gpu_layers": _gpu_layers(gpu_layers),
         "n_threads": sweeps.numbers("-t", threads, "-1", low=-1),
+        "type_k": [cache_type(word).name for word in sweeps.words(key_types, "f16")],
+        "type_v": [cache_type(word).name for word in sweeps.words(value_types, "f16")],
     }
     settings: dict[str, list[Any]] = {
         "n_batch": sweeps.numbers("-b", batches, "2048", low=1),
         "n_ubatch": sweeps.numbers("-ub", micro_batches, "512", low=1),
-        "type_k": [loading.cache_type("-ctk", word) for word in sweeps.words(key_types, "f16")],
-        "type_v": [loading.cache_type("-ctv", word) for word in sweeps.words(value_types, "f16")],
         "flash_attn": [loading.flash_attention(word) for word in sweeps.words(flash, "auto")],
     }
     swept = placements | settings
@@ -110,12 +111,13 @@ def bench(
     with ExitStack() as closing:
         for table in tables:
             closing.callback(table.close)
-        for source, (device, layers, thread_count) in product(sources, product(*placements.values())):
-            with loading.load_on(source, device, layers, thread_count, 512) as model:
+        for source, placement in product(sources, product(*placements.values())):
+            device, layers, thread_count, key_type, value_type = placement
+            with loading.load_on(source, device, layers, thread_count, 512, (key_type, value_type)) as model:
                 if show_limits and model.device not in limits:
                     limits[model.device] = _measure_limits(model)
                 for values, test in product(product(*settings.values()), tests):
-                    chosen = dict(zip(swept, (device, layers, thread_count, *values), strict=True))
+                    chosen = dict(zip(swept, (*placement, *values), strict=True))
                     row = bench_rows.describe_test(model, chosen, test, mark_sampled=bool(sampled))
                     if progress:
                         terminal.note(f"{bench_tables.label(row)}, -ub {row['n_ubatch']}")

@@ -30,11 +30,12 @@ MicroBatch = Annotated[
 FlashAttention = Annotated[
     str, typer.Option("-fa", "--flash-attn", metavar="on|auto", help="Flash attention, which is always on.")
 ]
+CACHE_HELP = "f16, bf16, q8_0, q4_0, e4m3 or e5m2."
 KeyType = Annotated[
-    str, typer.Option("-ctk", "--cache-type-k", metavar="f16", help="The type of cached keys.")
+    str, typer.Option("-ctk", "--cache-type-k", metavar="TYPE", help=f"Of keys: {CACHE_HELP}")
 ]
 ValueType = Annotated[
-    str, typer.Option("-ctv", "--cache-type-v", metavar="f16", help="The type of cached values.")
+    str, typer.Option("-ctv", "--cache-type-v", metavar="TYPE", help="Of values, likewise.")
 ]
 
 
@@ -47,16 +48,12 @@ def flash_attention(word: str) -> int:
     raise PunaError(f"-fa {word} is not supported: flash attention is always on, so give on or auto")
 
 
-def cache_type(flag: str, word: str) -> str:
-    if word.lower() != "f16":
-        raise PunaError(f"{flag} {word} is not supported: the cache is always f16")
-    return "f16"
+def check_attention(flash: str, key_type: str, value_type: str) -> tuple[str, str]:
+    """The cache's types, for `load_on`."""
+    from puna.kernels.formats.cache import cache_type
 
-
-def check_attention(flash: str, key_type: str, value_type: str) -> None:
     flash_attention(flash)
-    cache_type("-ctk", key_type)
-    cache_type("-ctv", value_type)
+    return cache_type(key_type).name, cache_type(value_type).name
 
 
 def gpu_layers(word: str) -> int:
@@ -104,7 +101,13 @@ def open_named(path: Path | None, repo: str | None, offline: bool) -> "ModelSour
 
 
 def load_on(
-    source: "ModelSource", device: str, layers: int, threads: int, step_tokens: int, chat: bool = False
+    source: "ModelSource",
+    device: str,
+    layers: int,
+    threads: int,
+    step_tokens: int,
+    cache: tuple[str, str],
+    chat: bool = False,
 ) -> "Model":
     from puna.engine.model import load
 
@@ -113,6 +116,8 @@ def load_on(
         device=place(source, device, layers),
         threads=thread_count(threads),
         step_tokens=step_tokens,
+        key_type=cache[0],
+        value_type=cache[1],
         prepare_chat=chat,
         notify=terminal.note,
     )

@@ -55,7 +55,7 @@ def perplexity(
     from puna.engine.logits_file import read_base, writing_base
     from puna.engine.perplexity import cut_into_chunks, score_chunks
 
-    loading.check_attention(flash, key_type, value_type)
+    cache = loading.check_attention(flash, key_type, value_type)
     layers = loading.gpu_layers(gpu_layers)
     if compare and base_path is None:
         raise PunaError("--kl-divergence needs --kl-divergence-base FILE, written from the base model")
@@ -64,7 +64,9 @@ def perplexity(
     text = "" if compare else _read_text(file)
     source = loading.open_named(path, repo, offline)
     with ExitStack() as stack:
-        model = stack.enter_context(loading.load_on(source, device, layers, threads, min(batch, micro_batch)))
+        model = stack.enter_context(
+            loading.load_on(source, device, layers, threads, min(batch, micro_batch), cache)
+        )
         vocabulary, base, save = model.tokenizer.size, None, None
         if compare and base_path:
             chunks, base = read_base(base_path, vocabulary)

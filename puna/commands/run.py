@@ -14,7 +14,16 @@ if TYPE_CHECKING:
     from puna import Generation, Message
 
 RANDOM_SEEDS = (-1, 2**32 - 1)
-ALWAYS_SO = ("--no-display-prompt", "-st", "--single-turn", "--jinja", "--no-context-shift", "--no-warmup")
+ALWAYS_SO = (
+    "--no-display-prompt",
+    "-st",
+    "--single-turn",
+    "--jinja",
+    "--no-context-shift",
+    "--no-warmup",
+    "--mmap",
+    "--no-mmap",
+)
 """llama.cpp's flags that ask for what puna does anyway."""
 
 
@@ -102,7 +111,7 @@ def run(
         raise PunaError("give the system message once: with -sys or -sysf")
     system = options.read_prompt(system, system_file, escape=escape)
     stops = [options.read_prompt(stop, None, escape=escape) or "" for stop in stops or ()]
-    loading.check_attention(flash, key_type, value_type)
+    cache = loading.check_attention(flash, key_type, value_type)
     layers = loading.gpu_layers(gpu_layers)
 
     from puna import Sampling
@@ -112,7 +121,7 @@ def run(
     started = perf_counter()
     step_tokens = min(batch, micro_batch)
     with loading.load_on(
-        source, device, layers, threads, step_tokens, chat=conversation is not False
+        source, device, layers, threads, step_tokens, cache, chat=conversation is not False
     ) as model:
         chat = model.template is not None if conversation is None else conversation
         if system is not None and not chat:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property
 from operator import index
 from pathlib import Path
@@ -17,6 +18,7 @@ from puna.engine.runner import Runner
 from puna.engine.sampling import Sampler, Sampling
 from puna.engine.text_stream import TextStream
 from puna.errors import PunaError
+from puna.kernels.formats.cache import cache_type
 from puna.models.architectures import describe
 from puna.models.chat import ChatTemplate, Message
 from puna.models.decoder import load_decoder
@@ -127,19 +129,26 @@ def load(
     device: str = "auto",
     threads: int | None = None,
     step_tokens: int = 512,
+    key_type: str = "f16",
+    value_type: str = "f16",
     prepare_chat: bool = False,
     notify: Callable[[str], None] = _log.warning,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, random:SHAPE:TYPE or a `repo`; with none, the starter model.
 
     `device` is "auto", "none" for the CPU, or a GPU such as "CUDA0". `step_tokens` is the most that one step
-    computes. `prepare_chat` compiles the chat template while the weights load, rather than at its first use.
-    `notify` hears of slow or unexpected things, such as a GPU that cannot be used.
+    computes. `key_type` and `value_type` are what the cache holds. `prepare_chat` compiles the chat template
+    while the weights load, rather than at its first use. `notify` hears of slow or unexpected things, such as
+    a GPU that cannot be used.
     """
     if step_tokens < 1:
         raise PunaError(f"step_tokens should be at least 1, not {step_tokens}")
     source = model if isinstance(model, ModelSource) else open_source(model, repo, offline)
     architecture = describe(source)
+    attention = replace(
+        architecture.attention, key_type=cache_type(key_type), value_type=cache_type(value_type)
+    )
+    architecture = replace(architecture, attention=attention)
     with ThreadPoolExecutor(1) as background, ExitStack() as on_failure:
         tokenizer = background.submit(Tokenizer, source)
         template = background.submit(

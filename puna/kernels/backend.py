@@ -167,7 +167,7 @@ class Backend(Protocol):
     def read(self, rows: Rows) -> Floats: ...
 
     def grow(self, cache: Memory | None, byte_count: int) -> Memory:
-        """Room for one layer's pages, which starts with the contents of `cache`. The rest is not initialized."""
+        """Room for one layer's pages, which starts with the contents of `cache`. The rest holds anything."""
 
     def bucket(self, shape: StepShape) -> StepShape:
         """The room of the record that serves steps of this shape. A bucket is its own bucket."""

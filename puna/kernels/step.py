@@ -96,6 +96,13 @@ def pack(step: Sequence[Span], room: StepShape) -> list[int]:
         *(logit_rows + [0] * (room.logits - len(logit_rows))),
         *(len(tokens), len(step), len(logit_rows)),
         *(query_starts + [len(tokens)] * len(no_sequences)),
-        *(lengths + no_sequences + [span.causal for span in step] + no_sequences + table_starts + no_sequences),
+        *(
+            lengths
+            + no_sequences
+            + [span.causal for span in step]
+            + no_sequences
+            + table_starts
+            + no_sequences
+        ),
         *pages,
     ]

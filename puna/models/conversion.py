@@ -16,8 +16,8 @@ from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
 from puna.models.gguf_file import NUMBER_TYPES
 from puna.models.source import ModelSource, Value
-from puna.storage import replacing
 from puna.models.vectors import decode
+from puna.storage import replacing
 
 FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2}
 """The types that can be written, and the value of general.file_type for each."""

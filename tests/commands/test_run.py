@@ -93,7 +93,7 @@ def test_a_full_context_is_reported(puna, tiny):
         (["-ngl", "most"], "-ngl takes"),
         (["-dev", "tpu"], "unknown device 'tpu'"),
         (["-fa", "off"], "-fa off is not supported"),
-        (["-ctk", "q8_0"], "-ctk q8_0 is not supported"),
+        (["-ctk", "q5_1"], "cache type 'q5_1' is not supported"),
         (["--top-p", 2], "top-p"),
         (["-ub", 0], "-ub"),
         (["-t", 5000], "threads"),

@@ -15,10 +15,15 @@ def room_for(backend, step):
 
 
 def upload(backend, values, count=None):
-    """Rows that start with `values`. The rest, up to `count`, stay poisoned."""
     rows = backend.rows(count or len(values), values.shape[1])
-    backend.write(rows.first(len(values)), np.ascontiguousarray(values, np.float32))
+    fill(backend, rows, values)
     return rows
+
+
+def fill(backend, rows, values):
+    """The rows past `values` are a step's padding, which must never matter."""
+    padding = np.full((rows.count - len(values), rows.width), np.nan)
+    backend.write(rows, np.vstack([values, padding]).astype(np.float32))
 
 
 def record(backend, room, operation, *arguments):

@@ -29,7 +29,11 @@ def random_tensor(name, rows, columns, seed=0):
     rng = np.random.default_rng([seed, format.ggml_type, rows, columns])
     if not format.quantized:
         values = rng.standard_normal((rows, columns), np.float32) * np.float32(WEIGHT_SIZE)
-        return Tensor(format, (rows, columns), gguf.quantize(values, gguf.GGMLQuantizationType[name]).view(np.uint8).ravel())
+        return Tensor(
+            format,
+            (rows, columns),
+            gguf.quantize(values, gguf.GGMLQuantizationType[name]).view(np.uint8).ravel(),
+        )
     count = rows * columns // format.block_weights
     blocks = rng.integers(0, 256, (count, format.block_bytes), np.uint8)
 

@@ -47,7 +47,9 @@ class Layer:
             table = self.tables.setdefault(sequence, [])
             while len(table) * PAGE_TOKENS < len(before) + len(rows):
                 table.append(self.free.pop())
-            step.append(Span([0] * len(rows), len(before), list(table), 1, sequence not in self.bidirectional))
+            step.append(
+                Span([0] * len(rows), len(before), list(table), 1, sequence not in self.bidirectional)
+            )
         room = room_for(self.backend, step)
         if room not in self.records:
             qkv = self.backend.rows(room.tokens, self.width)

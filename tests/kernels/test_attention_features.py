@@ -43,7 +43,9 @@ def test_features_in_prompts_generation_and_mixed_batches(backend, features):
     layer.check(a=7)
 
 
-@pytest.mark.parametrize("features", [{}, FEATURES["window-37"], FEATURES["all"]], ids=["plain", "window", "all"])
+@pytest.mark.parametrize(
+    "features", [{}, FEATURES["window-37"], FEATURES["all"]], ids=["plain", "window", "all"]
+)
 def test_each_sequence_is_causal_or_not(backend, features):
     layer = Layer(backend, replace(geometry(6, 2, 64), **features), bidirectional={"b", "c"})
     layer.check(a=150, b=300, c=5)
@@ -57,7 +59,9 @@ def off_the_rounding_edges(layer, start, count):
     heads = layer.fresh_rows(count).reshape(count, -1, attention.head_size).astype(np.float64)
     keys, values = np.split(heads[:, attention.heads :], 2, axis=1)
     jitter = layer.rng.uniform(1 - 1e-4, 1 + 1e-4, keys.shape)
-    keys[:] = rotate(as_cached(keys, attention.key_type.name) * jitter, attention, -np.arange(start, start + count))
+    keys[:] = rotate(
+        as_cached(keys, attention.key_type.name) * jitter, attention, -np.arange(start, start + count)
+    )
     values[:] = as_cached(values, attention.value_type.name) * jitter
     return heads.reshape(count, -1).astype(np.float32)
 

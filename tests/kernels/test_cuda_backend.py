@@ -1,11 +1,13 @@
 """What only the GPU has: graphs, dependent launch, stream-k and memory that can run out."""
 
+from itertools import product
+
 import pytest
 
 from puna.errors import OutOfMemoryError
 from tests.conftest import open_gpu
 from tests.kernels.harness import same_bits
-from tests.kernels.test_matmul import check, make
+from tests.kernels.test_matmul import OPERATIONS, check, make
 from tests.tiny_model import all_logits, random_tokens, runner_for, tiny_source
 
 
@@ -21,10 +23,12 @@ def test_cuda_graphs_and_dependent_launch_change_no_bit(pytestconfig, step_token
         assert same_bits(logits(**switches), plain)
 
 
-@pytest.mark.parametrize("changes", [{"stream_k": False}, {"sm_count": 3}, {"sm_count": 300}], ids=str)
-@pytest.mark.parametrize("tokens", [1, 17, 300])
-def test_cuda_matmuls_on_any_grid(pytestconfig, changes, tokens):
-    check(make(open_gpu(pytestconfig, **changes), "accumulate", "Q4_K", 2600, 4096, tokens))
+@pytest.mark.parametrize("changes", [{"stream_k": False}, {"sm_count": 7}, {"sm_count": 300}], ids=str)
+@pytest.mark.parametrize(
+    ("operation", "tokens"), [("project", 1), ("gated", 17), *product(OPERATIONS, [300])]
+)
+def test_cuda_matmuls_on_any_grid(pytestconfig, changes, operation, tokens):
+    check(make(open_gpu(pytestconfig, **changes), operation, "Q4_K", 2600, 2048, tokens))
 
 
 def test_cuda_memory_runs_out_in_one_line_and_comes_back(pytestconfig):

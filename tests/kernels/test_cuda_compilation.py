@@ -35,15 +35,21 @@ def test_each_format(index, name):
 
 @pytest.mark.parametrize("device", DEVICES, ids=lambda device: f"sm_{device.arch}")
 def test_each_generation(device):
-    assert_compiles(device, Program.of("select.cu", ARCH=device.arch))
-    assert_compiles(device, Program.of("sample.cu", ARCH=device.arch))
+    assert_compiles(device, Program.of("select.cu", device))
+    assert_compiles(device, Program.of("sample.cu", device))
     product = Product(((FORMATS["Q4_K"], 256),), 14336, 512, False, "ADD")
     assert_compiles(device, plan_matmul(device, product).plan.kernels[-1].program)
     for room in StepShape(1, 1, 1, 1, True), StepShape(512, 1, 1, 1, False):
-        assert_compiles(device, plan_attention(device, room, Attention(8, 2, 128, 1.0, ())).plan.kernels[-1].program)
+        assert_compiles(
+            device, plan_attention(device, room, Attention(8, 2, 128, 1.0, ())).plan.kernels[-1].program
+        )
 
 
 @pytest.mark.parametrize(("name", "device"), list(zip(CACHE_TYPES, cycle(DEVICES))), ids=CACHE_TYPES)
 def test_each_cache_type(name, device):
-    attention = Attention(8, 2, 80, 1.0, (), key_type=CACHE_TYPES[name], value_type=CACHE_TYPES[name], **FEATURES)
-    assert_compiles(device, plan_attention(device, StepShape(512, 1, 1, 1, False), attention).plan.kernels[-1].program)
+    attention = Attention(
+        8, 2, 80, 1.0, (), key_type=CACHE_TYPES[name], value_type=CACHE_TYPES[name], **FEATURES
+    )
+    assert_compiles(
+        device, plan_attention(device, StepShape(512, 1, 1, 1, False), attention).plan.kernels[-1].program
+    )

@@ -35,9 +35,11 @@ def test_padding_wastes_little_and_is_stable(device):
 
 @DEVICES
 def test_every_matmul_fits_the_device(device):
-    for format, (rows, columns), tokens in product(FORMATS.values(), SHAPES, [1, 2, 8, 16, 32, 64, 192, 2048]):
+    for format, (rows, columns), tokens in product(
+        FORMATS.values(), SHAPES, [1, 2, 8, 16, 32, 64, 192, 2048]
+    ):
         shape = Product(((format, rows // 16),), columns, tokens, True, "STORE")
-        plan, shares, _ = plan_matmul(device, shape)
+        plan, shares, *_ = plan_matmul(device, shape)
         assert_launchable(device, plan)
         assert plan.kernels[-1].grid[0] == sum(share.blocks for share in shares)
 
@@ -59,9 +61,16 @@ def test_a_split_covers_every_turn_once_and_leaves_no_block_empty(blocks):
     for tiles, turns in product([1, 2, 16, 64, 131, 132, 133, 448], [1, 3, 16, 56]):
         share = split_stream(tiles, turns, blocks, transfer_cost=0.1)
         split = share.split_tiles * turns
-        runs = [range(split * b // share.split_blocks, split * (b + 1) // share.split_blocks) for b in range(share.split_blocks)]
-        whole = [tile for b in range(share.blocks) for tile in range(share.split_tiles + b, tiles, share.blocks)]
-        done = Counter(turn for run in runs for turn in run) + Counter(t * turns + i for t in whole for i in range(turns))
+        runs = [
+            range(split * b // share.split_blocks, split * (b + 1) // share.split_blocks)
+            for b in range(share.split_blocks)
+        ]
+        whole = [
+            tile for b in range(share.blocks) for tile in range(share.split_tiles + b, tiles, share.blocks)
+        ]
+        done = Counter(turn for run in runs for turn in run) + Counter(
+            t * turns + i for t in whole for i in range(turns)
+        )
         assert done == Counter(range(tiles * turns))
         assert all(runs) and share.split_blocks <= share.blocks <= blocks
 

@@ -3,7 +3,7 @@ import pytest
 
 from puna.kernels.backend import Norm
 from puna.kernels.formats import FORMATS
-from tests.kernels.harness import prompt, record, room_for, same_bits, upload
+from tests.kernels.harness import fill, prompt, record, room_for, same_bits, upload
 from tests.kernels.oracle import nmse, random_rows, random_tensor, rms_norm, silu, weights
 
 OPERATIONS = ["project", "gated", "accumulate"]
@@ -33,9 +33,9 @@ class Product:
         return random_rows(len(x), self.out.width, seed=2) * np.abs(x[:, :1]) / 8
 
     def run(self, x):
-        self.backend.write(self.x.first(len(x)), x)
+        fill(self.backend, self.x, x)
         if self.operation == "accumulate":
-            self.backend.write(self.out.first(len(x)), self.residual(x))
+            fill(self.backend, self.out, self.residual(x))
         self.record.replay(self.step)
         return self.backend.read(self.out.first(len(x)))
 

@@ -20,7 +20,7 @@ CHATML = (
 
 
 def write_gguf(path, metadata=(), tensors=(), **options):
-    """Each tensor is an f32 or int8 array, or a pair of such an array and the name of the type to store it in."""
+    """Each tensor is an f32 or int8 array, or an f32 array and the name of the type to store it in."""
     writer = gguf.GGUFWriter(path, "llama", **options)
     for key, value in dict(metadata).items():
         value = value.tolist() if isinstance(value, np.ndarray) else value

@@ -12,14 +12,31 @@
 // The matmul that follows reads the rows of padding tokens too.
 inline void clear_padding(const Attention& a, int tokens) {
   for (int token = tokens + blockIdx.x; token < a.tokens; token += gridDim.x)
-    for (int i = threadIdx.x * 4; i < a.out_stride; i += THREADS * 4) *(float4*)(a.out + size_t(token) * a.out_stride + i) = {};
+    for (int i = threadIdx.x * 4; i < a.out_stride; i += THREADS * 4)
+      *(float4*)(a.out + size_t(token) * a.out_stride + i) = {};
+}
+
+// With a short context most blocks are idle, and so is the memory until the feed-forward matmul starts. Each
+// warp brings to L2 what one of that matmul's warps will want once its ring is used up, at the memory's pace.
+inline void prefetch_upcoming(const Attention& a, int warp) {
+  constexpr int RING_BYTES = 12 << 10, PIECE_BYTES = 2560, PIECES = 4, PIECE_CYCLES = 1300;
+  const int first = a.upcoming_tiles * blockIdx.x / gridDim.x,
+            past = a.upcoming_tiles * (blockIdx.x + 1) / gridDim.x;
+  const int run_bytes = (past - first) * (a.upcoming_tile_bytes / WARPS / 16 * 16);
+  const u8* run = a.upcoming + size_t(first) * a.upcoming_tile_bytes + warp * run_bytes;
+  const int end = min(run_bytes, RING_BYTES + PIECES * PIECE_BYTES);
+  for (int at = RING_BYTES; at < end; at += PIECE_BYTES) {
+    for (const auto start = clock64(); at > RING_BYTES && clock64() - start < PIECE_CYCLES;) continue;
+    prefetch_bulk(run + at, min(PIECE_BYTES, end - at));
+  }
 }
 
 // Caps, biases and masks the scores of the keys from `start` on, for the rows from `row` on.
 inline void adjust(const Attention& a, const Work& work, Softmax& softmax, int row, int start) {
   if (SOFTCAP) {  // tanh by way of exp: its own instruction is too coarse for a cap of 50
     const float cap = a.softcap * LOG2_E, slope = 2 / a.softcap;
-    softmax.change_scores([&](float score, int, int) { return cap - __fdividef(2 * cap, fast_exp2(score * slope) + 1); });
+    softmax.change_scores(
+        [&](float score, int, int) { return cap - __fdividef(2 * cap, fast_exp2(score * slope) + 1); });
   }
   if (ALIBI) {
     const float slopes[] = {a.slopes[work.head(row)] * LOG2_E, a.slopes[work.head(row + 8)] * LOG2_E};
@@ -40,8 +57,12 @@ inline void adjust(const Attention& a, const Work& work, Softmax& softmax, int r
 inline void finish(const Attention& a, const Work& work, const Softmax& softmax, float* shared, int warp) {
   constexpr int SPLIT_FLOATS = ROWS * PARTIAL_FLOATS;
   const bool split = work.splits > 1;
-  const auto parked = [&](int part, int row) { return a.parked + (size_t(work.job) * a.splits + part) * SPLIT_FLOATS + row * PARTIAL_FLOATS; };
-  const auto result = [&](int row) { return a.out + size_t(work.token(row)) * a.out_stride + work.head(row) * HEAD + work.first_element; };
+  const auto parked = [&](int part, int row) {
+    return a.parked + (size_t(work.job) * a.splits + part) * SPLIT_FLOATS + row * PARTIAL_FLOATS;
+  };
+  const auto result = [&](int row) {
+    return a.out + size_t(work.token(row)) * a.out_stride + work.head(row) * HEAD + work.first_element;
+  };
   const auto block_result = [&](int row) { return split ? parked(work.split, row) : result(row); };
   const auto for_each_quad = [&](auto body) {
     for (int i = threadIdx.x * 4; i < work.rows * OUT; i += THREADS * 4) body(i / OUT, i % OUT);
@@ -63,7 +84,9 @@ inline void finish(const Attention& a, const Work& work, const Softmax& softmax,
   if (!split) return;
   __syncthreads();
   if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(a.arrivals + work.job, work.splits))) return;
-  for_each_quad([&](int row, int element) { merge<true>(result(row), false, parked(0, row), work.splits, SPLIT_FLOATS, element); });
+  for_each_quad([&](int row, int element) {
+    merge<true>(result(row), false, parked(0, row), work.splits, SPLIT_FLOATS, element);
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __grid_constant__ Attention a) {
@@ -74,6 +97,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
   const Work work = find_work(a);
   const int tokens = a.step.counts[0];
   if (work.idle()) {
+    if constexpr (GENERATING && ARCH >= 90) {
+      if (lane_id() == 0) prefetch_upcoming(a, warp);
+    }
     await_predecessor();
     clear_padding(a, tokens);
     return;
@@ -85,15 +111,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
   const int element = threadIdx.x * 4;
   const bool appends = GENERATING && work.end > work.first_position && element < HEAD;
   Entry entry;
-  if constexpr (GENERATING) entry = load_token(a, work, queries, appends);
-  else load_queries(a, work, queries);
+  if constexpr (GENERATING)
+    entry = load_token(a, work, queries, appends);
+  else
+    load_queries(a, work, queries);
 
   const int first_row = FEW_ROWS ? 0 : warp * 16, first_key = FEW_ROWS ? warp * KEYS_A_WARP : 0;
   const u8* own_queries = queries + (WGMMA_ATTENTION ? first_row / 64 * 64 : first_row) * HEAD * 2;
   const int own_row = first_row + lane_id() / 4;
   Softmax softmax;
   if (SINKS && work.split == 0 && first_key == 0)
-    for (int side = 0; side < 2; side++) softmax.add_sink(side, a.sinks[work.head(own_row + 8 * side)] * LOG2_E);
+    for (int side = 0; side < 2; side++)
+      softmax.add_sink(side, a.sinks[work.head(own_row + 8 * side)] * LOG2_E);
 
   for (int start = work.begin, turn = 0; start < work.end; start += TILE) {
     const auto share_writes = [] {

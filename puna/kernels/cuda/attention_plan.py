@@ -30,7 +30,10 @@ class Tiling(NamedTuple):
 
     def shared_bytes(self, attention: Attention) -> int:
         size, types = attention.head_size, (attention.key_type, attention.value_type)
-        ring = self.slots * max(kind.head_bytes(size) for kind in types) + any(kind.peak for kind in types) * 2 * size
+        ring = (
+            self.slots * max(kind.head_bytes(size) for kind in types)
+            + any(kind.peak for kind in types) * 2 * size
+        )
         partials = self.few_rows * (out_elements(size) + 4) * 4  # they take the ring's place at the end
         return self.rows * 2 * size + self.keys * max(ring, partials)
 
@@ -51,7 +54,9 @@ def choose_tiling(device: Device, attention: Attention, few_rows: bool) -> Tilin
     residents = (2, 1) if attention.head_size <= 128 else (1,)
     shapes = [] if few_rows else [(False, warps) for warps in ((8, 4) if device.has_wgmma else (4,))]
     shapes += [(True, warps) for warps in (8, 4, 2, 1)]
-    tilings = (Tiling(*shape, resident, slots) for shape in shapes for resident in residents for slots in (4, 3, 2))
+    tilings = (
+        Tiling(*shape, resident, slots) for shape in shapes for resident in residents for slots in (4, 3, 2)
+    )
     return next(t for t in tilings if t.shared_bytes(attention) <= device.shared_budget(t.resident))
 
 
@@ -61,11 +66,13 @@ def plan_attention(device: Device, room: StepShape, attention: Attention) -> Att
     types = attention.key_type, attention.value_type
     if device.arch < 80 and any(kind.name == "bf16" for kind in types):
         raise PunaError(f"the {device.name} has no bf16 arithmetic; choose another cache type")
-    tiling = choose_tiling(device, attention, room.generating or room.tokens * group <= FEW_ROWS * room.sequences)
+    tiling = choose_tiling(
+        device, attention, room.generating or room.tokens * group <= FEW_ROWS * room.sequences
+    )
     fused = room.generating and not any(kind.peak for kind in types) and size // 4 <= tiling.warps * 32
     program = Program.of(
         "attention.cu",
-        ARCH=device.arch,
+        device,
         HEAD=size,
         OUT=out_elements(size),
         GROUP=group,
@@ -98,4 +105,6 @@ def plan_attention(device: Device, room: StepShape, attention: Attention) -> Att
     append = Kernel(program, "append", (room.tokens, 1, 1), 256)
     split_jobs = jobs if splits > 1 else 0
     parked_bytes = split_jobs * splits * tiling.rows * (out_elements(size) + 4) * 4
-    return AttentionPlan(Plan((attend,) if fused else (append, attend), parked_bytes, split_jobs), row_tiles, splits)
+    return AttentionPlan(
+        Plan((attend,) if fused else (append, attend), parked_bytes, split_jobs), row_tiles, splits
+    )

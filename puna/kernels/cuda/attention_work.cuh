@@ -10,7 +10,8 @@
 constexpr int THREADS = WARPS * 32, ROWS = FEW_ROWS ? 16 : WARPS * 16;
 constexpr int TILE = FEW_ROWS ? WARPS * KEYS_A_WARP : KEYS_A_WARP;  // keys
 constexpr int FEWEST_TILES = FEW_ROWS ? 2 : 8;  // in a split: with fewer, merging costs more than it saves
-constexpr int SLOT_BYTES = TILE / 8 * (Keys::BAND_BYTES > Values::BAND_BYTES ? Keys::BAND_BYTES : Values::BAND_BYTES);
+constexpr int SLOT_BYTES =
+    TILE / 8 * (Keys::BAND_BYTES > Values::BAND_BYTES ? Keys::BAND_BYTES : Values::BAND_BYTES);
 
 struct Work {
   const int* table;
@@ -29,7 +30,9 @@ struct Work {
 
   // A row sees the keys from the first up to the second.
   int first_key(int row) const { return WINDOW ? max(0, position(row) - WINDOW + 1) : 0; }
-  int key_limit(int row) const { return min(end, causal ? position(row) + 1 : WINDOW ? position(row) + WINDOW : end); }
+  int key_limit(int row) const {
+    return min(end, causal ? position(row) + 1 : WINDOW ? position(row) + WINDOW : end);
+  }
 };
 
 inline Work find_work(const Attention& a) {
@@ -39,7 +42,8 @@ inline Work find_work(const Attention& a) {
   const int row_tile = a.row_tiles - 1 - blockIdx.x / (columns * a.splits);
   if (row_tile < 0) return {};
   const auto first_tile = [&](int sequence) {
-    return GENERATING ? sequence * ceil_div(GROUP, ROWS) : step.query_starts[sequence] * GROUP / ROWS + sequence;
+    return GENERATING ? sequence * ceil_div(GROUP, ROWS)
+                      : step.query_starts[sequence] * GROUP / ROWS + sequence;
   };
   int sequence = GENERATING ? row_tile / ceil_div(GROUP, ROWS) : 0;
   for (int past = GENERATING ? 0 : step.counts[1]; sequence + 1 < past;) {
@@ -75,7 +79,8 @@ inline void fetch_tile(const Attention& a, const Work& work, u8* to, int start, 
     for (u32 first = 0; first < PIECES; first += THREADS) {
       const int piece = first + threadIdx.x;
       if (PIECES % THREADS != 0 && piece >= PIECES) break;
-      const int row = (THREADS % HEAD ? u32(piece) / HEAD : first / HEAD + threadIdx.x / HEAD) * 8 + threadIdx.x % 8;
+      const int row =
+          (THREADS % HEAD ? u32(piece) / HEAD : first / HEAD + threadIdx.x / HEAD) * 8 + threadIdx.x % 8;
       if (GENERATING && row == work.first_position - start) continue;
       copy_async(to + piece * 16, from + piece * 16, Type::SCALED || row < work.end - start);
     }
@@ -86,7 +91,8 @@ inline void fetch_tile(const Attention& a, const Work& work, u8* to, int start, 
 inline void fetch(const Attention& a, const Work& work, u8* ring, int turn, Kind kind) {
   if (const int start = work.begin + turn / 2 * TILE; start < work.end) {
     u8* slot = ring + u32(turn) % SLOTS * SLOT_BYTES;
-    kind == KEYS ? fetch_tile<Keys>(a, work, slot, start, kind) : fetch_tile<Values>(a, work, slot, start, kind);
+    kind == KEYS ? fetch_tile<Keys>(a, work, slot, start, kind)
+                 : fetch_tile<Values>(a, work, slot, start, kind);
   }
   commit_copies();
 }
@@ -96,7 +102,8 @@ inline void widen_tile(u8* squares, const u8* tile, int valid_rows) {
 #pragma unroll
   for (u32 first = 0; first < TILE * HEAD / 16; first += THREADS) {
     const u32 i = first + threadIdx.x, row = i / (HEAD / 2) * 8 + i % 8;
-    if (TILE * HEAD / 16 % THREADS == 0 || row < TILE) Type::widen(squares, tile, row, i % (HEAD / 2) / 8 * 16, int(row) < valid_rows);
+    if (TILE * HEAD / 16 % THREADS == 0 || row < TILE)
+      Type::widen(squares, tile, row, i % (HEAD / 2) / 8 * 16, int(row) < valid_rows);
   }
 }
 
@@ -114,11 +121,13 @@ inline void load_queries(const Attention& a, const Work& work, u8* queries) {
     float4 values[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
-      values[i] = row(i) < work.rows ? load_qkv(a, work.token(row(i)), work.head(row(i)), element(i)) : float4{};
+      values[i] =
+          row(i) < work.rows ? load_qkv(a, work.token(row(i)), work.head(row(i)), element(i)) : float4{};
     }
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
-      if (row(i) < ROWS) put_query(a, queries, row(i), element(i), Rotation(a, work.position(row(i)), element(i))(values[i]));
+      if (row(i) < ROWS)
+        put_query(a, queries, row(i), element(i), Rotation(a, work.position(row(i)), element(i))(values[i]));
     }
   }
 }
@@ -131,18 +140,23 @@ inline Entry load_token(const Attention& a, const Work& work, u8* queries, bool 
   const auto has_row = [&](int i) { return line < LINES && line + i * LINES < work.rows; };
   Rotation rotation(a, work.first_position, element);
   pin(rotation.sines), pin(rotation.cosines);
-  const auto band = [&](Kind kind) { return band_of(a, work.table, work.first_position, work.kv_head, kind); };
+  const auto band = [&](Kind kind) {
+    return band_of(a, work.table, work.first_position, work.kv_head, kind);
+  };
   u8 *key_band = band(KEYS), *value_band = band(VALUES);
-  for (int row = work.rows + line; line < LINES && row < ROWS; row += LINES) put_query(a, queries, row, element, {});
+  for (int row = work.rows + line; line < LINES && row < ROWS; row += LINES)
+    put_query(a, queries, row, element, {});
 
   await_predecessor();
   float4 values[EACH];
 #pragma unroll
-  for (int i = 0; i < EACH; i++) values[i] = load_qkv(a, work.first_token, work.head(has_row(i) ? line + i * LINES : 0), element);
+  for (int i = 0; i < EACH; i++)
+    values[i] = load_qkv(a, work.first_token, work.head(has_row(i) ? line + i * LINES : 0), element);
   const Entry entry = Entry::load(a, work.first_token, work.kv_head, element, rotation);
 #pragma unroll
   for (int i = 0; i < EACH; i++)
     if (has_row(i)) put_query(a, queries, line + i * LINES, element, rotation(values[i]));
-  if (appends && work.first_row == 0 && work.first_element == 0) entry.store(key_band, value_band, work.first_position, element);
+  if (appends && work.first_row == 0 && work.first_element == 0)
+    entry.store(key_band, value_band, work.first_position, element);
   return entry;
 }

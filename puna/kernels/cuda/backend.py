@@ -61,7 +61,8 @@ class CudaBackend:
         self.gpu.upload(rows.memory, np.ascontiguousarray(padded))
 
     def read(self, rows: Rows) -> Floats:
-        values: Floats = rows.memory[: rows.count].get(self.stream)[:, : rows.width]
+        values = np.empty((rows.count, rows.width), np.float32)
+        self.gpu.download(values, rows.memory)
         return values
 
     def grow(self, cache: Array | None, byte_count: int) -> Array:

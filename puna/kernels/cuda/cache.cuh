@@ -7,7 +7,8 @@
 
 // The arrays of Python's `StepLayout`.
 struct Step {
-  const int *positions, *owners, *logit_rows, *counts, *query_starts, *lengths, *causal, *table_starts, *pages;
+  const int *positions, *owners, *logit_rows, *counts, *query_starts, *lengths, *causal, *table_starts,
+      *pages;
 };
 
 struct Attention {
@@ -21,6 +22,8 @@ struct Attention {
   u32* arrivals;
   int tokens, kv_heads, qkv_stride, out_stride, row_tiles, splits;
   float scale, softcap;
+  const u8* upcoming;  // the units of the feed-forward matrix that comes next, if any
+  int upcoming_tiles, upcoming_tile_bytes;
 };
 
 enum Kind { KEYS, VALUES };
@@ -65,7 +68,8 @@ struct Entry {
 
   static Entry load(const Attention& a, int token, int kv_head, int element, Rotation rotation) {
     const int key_head = a.kv_heads * GROUP + kv_head;
-    const float4 key = load_qkv(a, token, key_head, element), value = load_qkv(a, token, key_head + a.kv_heads, element);
+    const float4 key = load_qkv(a, token, key_head, element),
+                 value = load_qkv(a, token, key_head + a.kv_heads, element);
     return {rotation(key), value};
   }
 
@@ -84,7 +88,10 @@ extern "C" __global__ void append(const __grid_constant__ Attention a) {
   await_predecessor();
   for (int first = 0; !padding && first < width; first += blockDim.x * 4) {
     const int i = first + threadIdx.x * 4, kv_head = i % width / HEAD, element = i % HEAD;
-    const auto band = [&](Kind kind) { return i < width ? band_of(a, table, position, kv_head, kind) : nullptr; };
-    Entry::load(a, token, kv_head, element, Rotation(a, position, element)).store(band(KEYS), band(VALUES), position, element);
+    const auto band = [&](Kind kind) {
+      return i < width ? band_of(a, table, position, kv_head, kind) : nullptr;
+    };
+    Entry::load(a, token, kv_head, element, Rotation(a, position, element))
+        .store(band(KEYS), band(VALUES), position, element);
   }
 }

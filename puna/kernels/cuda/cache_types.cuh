@@ -9,7 +9,9 @@
 #pragma once
 #include "ptx.cuh"
 
-inline int square_offset(u32 row, u32 element) { return (row / 8 * HEAD + element / 8 * 8 + row % 8) * 16 + element % 8 * 2; }
+inline int square_offset(u32 row, u32 element) {
+  return (row / 8 * HEAD + element / 8 * 8 + row % 8) * 16 + element % 8 * 2;
+}
 
 template <bool IS_BRAIN>
 struct Wide {
@@ -36,26 +38,35 @@ struct Scaled {
   // The whole warp calls this, with a group's elements in neighbouring lanes; those with `bands` write.
   static void store(u8* bands, int row, int element, float4 v) {
     const auto highest = [](float4 x) {
-      return across_lanes<1, SCALE_GROUP / 4>(max_or_nan(max_or_nan(x.x, x.y), max_or_nan(x.z, x.w)), max_or_nan);
+      return across_lanes<1, SCALE_GROUP / 4>(max_or_nan(max_or_nan(x.x, x.y), max_or_nan(x.z, x.w)),
+                                              max_or_nan);
     };
-    const float above = highest(v), below = highest(v * -1), extreme = PEAK < 0 && below > above ? -below : max_or_nan(above, below);
+    const float above = highest(v), below = highest(v * -1),
+                extreme = PEAK < 0 && below > above ? -below : max_or_nan(above, below);
     const u16 scale = pack_halves(extreme / PEAK, 0);
-    const auto code = [&](float x) { return Codes::encode(half_to_float(scale) ? x / half_to_float(scale) : 0); };
+    const auto code = [&](float x) {
+      return Codes::encode(half_to_float(scale) ? x / half_to_float(scale) : 0);
+    };
     const u32 codes = code(v.x) | code(v.y) << BITS | code(v.z) << 2 * BITS | code(v.w) << 3 * BITS;
     if (!bands) return;
-    if constexpr (BITS == 8) *(u32*)(bands + codes_offset(row, element)) = codes;
-    else *(u16*)(bands + codes_offset(row, element)) = codes;
+    if constexpr (BITS == 8)
+      *(u32*)(bands + codes_offset(row, element)) = codes;
+    else
+      *(u16*)(bands + codes_offset(row, element)) = codes;
     if (element % SCALE_GROUP == 0) *(u16*)(bands + scale_offset(row, element)) = scale;
   }
 
   // Sixteen elements of a row, or zeros if not `valid`.
   static void widen(u8* squares, const u8* bands, int row, int element, bool valid) {
     u32 words[4], pairs[8];
-    if constexpr (BITS == 8) *(uint4*)words = *(const uint4*)(bands + codes_offset(row, element));
-    else *(uint2*)words = *(const uint2*)(bands + codes_offset(row, element));
+    if constexpr (BITS == 8)
+      *(uint4*)words = *(const uint4*)(bands + codes_offset(row, element));
+    else
+      *(uint2*)words = *(const uint2*)(bands + codes_offset(row, element));
     const u32 scale = valid ? *(const u16*)(bands + scale_offset(row, element)) : 0;
 #pragma unroll
-    for (int i = 0; i < 8; i++) pairs[i] = apply_line(Codes::decode(valid ? words[i * BITS / 16] : 0, i % (16 / BITS)), scale);
+    for (int i = 0; i < 8; i++)
+      pairs[i] = apply_line(Codes::decode(valid ? words[i * BITS / 16] : 0, i % (16 / BITS)), scale);
     *(uint4*)(squares + square_offset(row, element)) = *(uint4*)pairs;
     *(uint4*)(squares + square_offset(row, element + 8)) = *(uint4*)(pairs + 4);
   }

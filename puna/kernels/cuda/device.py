@@ -62,8 +62,9 @@ class Program(NamedTuple):
     defines: tuple[tuple[str, int | str], ...]
 
     @classmethod
-    def of(cls, source: str, **defines: int | str) -> "Program":
-        return cls(source, tuple(defines.items()))
+    def of(cls, source: str, device: Device, **defines: int | str) -> "Program":
+        generation = max(first for first in (75, 80, 90) if first <= device.arch)
+        return cls(source, (("ARCH", generation), *defines.items()))
 
 
 class Kernel(NamedTuple):

@@ -7,7 +7,7 @@
 // Shared memory: [RING_BYTES for each warp][slices, if SELF_STAGED][sums of tile + warp][token][row]
 // Defines: WARPS, RING_BYTES, SELF_STAGED (else `stage` has run), and those of the headers.
 #include "bulk.cuh"
-#include "slices.cuh"
+#include "mma_product.cuh"
 
 constexpr int MOST_SLOTS = 128 / WARPS;
 
@@ -99,7 +99,8 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   float factor = SELF_STAGED ? 0 : __ldcg(m.token_factors + token);
   if constexpr (SELF_STAGED) {
     constexpr int IN_FLIGHT = (NORMALIZE ? 32 : 64) / WARPS;
-    const float squares = lane_sum(write_slices<WARPS / TOKENS, IN_FLIGHT>(m, slices, warp % TOKENS, warp / TOKENS));
+    const float squares =
+        lane_sum(write_slices<WARPS / TOKENS, IN_FLIGHT>(m, slices, warp % TOKENS, warp / TOKENS));
     if (lane_id() == 0) shared.squares[warp] = squares;
     __syncthreads();
   }
@@ -135,5 +136,6 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 2) matmul(const __grid_
   extern __shared__ __align__(128) u8 memory[];
   __shared__ Shared shared;
   release_successor();
-  with_own_part<UNITS>(m.parts, [&](auto unit, const Part& part) { multiply_part<decltype(unit)>(m, part, shared, memory); });
+  with_own_part<UNITS>(
+      m.parts, [&](auto unit, const Part& part) { multiply_part<decltype(unit)>(m, part, shared, memory); });
 }

@@ -26,11 +26,13 @@ inline u32 word_at(const u8* bytes) { return ((const u16*)bytes)[0] | ((const u1
 // The floats within 2^22 of this one are the whole numbers, so adding to its bits adds to its value.
 constexpr float WHOLE_NUMBERS = 3 << 22;
 // Faster than the conversion instruction.
-inline float small_float(int value) { return __int_as_float(__float_as_int(WHOLE_NUMBERS) + value) - WHOLE_NUMBERS; }
-inline u32 bit_field(u32 word, int index, int width) { return word >> index * width & (1 << width) - 1; }
+inline float small_float(int value) {
+  return __int_as_float(__float_as_int(WHOLE_NUMBERS) + value) - WHOLE_NUMBERS;
+}
+inline u32 bit_field(u32 word, u32 index, int width) { return word >> index * width & (1 << width) - 1; }
 // Byte i % RUN holds codes i, i + RUN, ... from its lowest bits up; further codes go to the next RUN bytes.
 template <int WIDTH, int RUN>
-inline u32 strided_code(const u8* bytes, int i) {
+inline u32 strided_code(const u8* bytes, u32 i) {
   constexpr int PER_BYTE = 8 / WIDTH;
   return bit_field(bytes[i / (RUN * PER_BYTE) * RUN + i % RUN], i / RUN % PER_BYTE, WIDTH);
 }
@@ -48,19 +50,21 @@ struct BF16 {
 struct Q4_0 : Plain {
   static constexpr int CODES_AT = 2;
   static u32 code(const u8* codes, int i) { return strided_code<4, 16>(codes, i); }
-  static Scale scale(const u8* header, int group) { return {half_at(header + 2 * group), 0}; }
+  static Scale scale(const u8* header, u32 group) { return {half_at(header + 2 * group), 0}; }
 };
 
 struct Q4_1 : Q4_0 {
   static constexpr int CODES_AT = 4;
-  static Scale scale(const u8* header, int group) {
+  static Scale scale(const u8* header, u32 group) {
     const u32 pair = ((const u32*)header)[group];
     return {half_to_float(pair), -half_to_float(pair >> 16)};
   }
 };
 
 struct Q5_0 : Q4_0 {
-  static u32 code(const u8* codes, int i) { return Q4_0::code(codes + 4, i) | strided_code<1, 1>(codes, i) << 4; }
+  static u32 code(const u8* codes, int i) {
+    return Q4_0::code(codes + 4, i) | strided_code<1, 1>(codes, i) << 4;
+  }
 };
 
 struct Q5_1 : Q4_1 {
@@ -74,7 +78,7 @@ struct Q8_0 : Q4_0 {
 struct Q2_K : Plain {
   static constexpr int CODES_AT = 16;
   static u32 code(const u8* codes, int i) { return strided_code<2, 32>(codes, i); }
-  static Scale scale(const u8* header, int group) {
+  static Scale scale(const u8* header, u32 group) {
     return {half_at(header + 16) * small_float(header[group] & 15),
             half_at(header + 18) * small_float(header[group] >> 4)};
   }
@@ -85,7 +89,7 @@ struct Q3_K : Plain {
   static u32 code(const u8* codes, int i) {
     return strided_code<2, 32>(codes + 32, i) | strided_code<1, 32>(codes, i) << 2;
   }
-  static Scale scale(const u8* header, int group) {
+  static Scale scale(const u8* header, u32 group) {
     const int factor = strided_code<4, 8>(header, group) | strided_code<2, 4>(header + 8, group) << 4;
     return {half_at(header + 12) * small_float(factor - 32), 0};
   }
@@ -95,19 +99,22 @@ struct Q4_K : Plain {
   static constexpr int CODES_AT = 16;
   static u32 code(const u8* codes, int i) { return strided_code<4, 32>(codes, i); }
   // Six bits each. Groups 4 to 7 have their low four in h.w, and their high two above those of groups 0 to 3.
-  static Scale scale(const u8* header, int group) {
+  static Scale scale(const u8* header, u32 group) {
     const uint4 h = *(const uint4*)header;
     const u32 shift = group / 2 & 2, own = group & 4 ? 0x30303030 : 0x3f3f3f3f, extra = own ^ 0x3f3f3f3f;
     const u32 scales = h.y >> shift & own | h.w & extra, minima = h.z >> shift & own | h.w >> 4 & extra;
     const auto times = [&](float factor, u32 bytes) {  // the byte, in the mantissa of 2^23
-      return fmaf(__uint_as_float(__byte_perm(0x4b000000, bytes, 0x3004 | group & 3)), factor, -8388608.f * factor);
+      return fmaf(__uint_as_float(__byte_perm(0x4b000000, bytes, 0x3004 | group & 3)), factor,
+                  -8388608.f * factor);
     };
     return {times(half_to_float(h.x), scales), times(half_to_float(h.x >> 16), minima)};
   }
 };
 
 struct Q5_K : Q4_K {
-  static u32 code(const u8* codes, int i) { return Q4_K::code(codes + 32, i) | strided_code<1, 32>(codes, i) << 4; }
+  static u32 code(const u8* codes, int i) {
+    return Q4_K::code(codes + 32, i) | strided_code<1, 32>(codes, i) << 4;
+  }
 };
 
 struct Q6_K : Plain {
@@ -115,19 +122,19 @@ struct Q6_K : Plain {
   static u32 code(const u8* codes, int i) {
     return strided_code<4, 64>(codes, i) | strided_code<2, 32>(codes + 128, i) << 4;
   }
-  static Scale scale(const u8* header, int group) {
+  static Scale scale(const u8* header, u32 group) {
     return {half_at(header + 16) * small_float((signed char)header[group]), 0};
   }
 };
 
 struct Q2_0 : Q4_0 {
   static u32 code(const u8* codes, int i) { return strided_code<2, 1>(codes, i); }
-  static Scale scale(const u8* header, int group) { return Q4_0::scale(header, group / 2); }
+  static Scale scale(const u8* header, u32 group) { return Q4_0::scale(header, group / 2); }
 };
 
 struct Q1_0 : Q4_0 {
   static u32 code(const u8* codes, int i) { return strided_code<1, 1>(codes, i); }
-  static Scale scale(const u8* header, int group) {
+  static Scale scale(const u8* header, u32 group) {
     const float d = half_at(header + group / 4 * 2);
     return {2 * d, d};
   }
@@ -139,9 +146,10 @@ struct TQ2_0 : Plain {
   static Scale scale(const u8* header, int) { return {half_at(header), 0}; }
 };
 
-// A byte is a fraction of five base-3 digits: times 3^n it has the n-th in front, and times 3 that is the carry.
+// A byte is a fraction of five base-3 digits: times 3^n it has the n-th in front, and times 3 that is the
+// carry.
 struct TQ1_0 : Verbatim {
-  static u32 values(const u8* block, int step, int t) {
+  static u32 values(const u8* block, u32 step, int t) {
     const int digit = step < 10 ? step / 2 : step < 15 ? step - 10 : t;
     const u32 bytes = word_at(block + (step < 10 ? step % 2 * 16 + 4 * t : step < 15 ? 32 + 4 * t : 48));
     const u32 power = bit_field(0x1b090301, digit % 4, 8) * (digit == 4 ? 81 : 1);

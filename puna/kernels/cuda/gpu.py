@@ -113,11 +113,18 @@ class Gpu:
         assert values.flags.c_contiguous and values.nbytes <= array.nbytes
         array.data.copy_from_host_async(values.ctypes.data, values.nbytes, self.stream)
 
+    def download(self, values: NDArray[Any], array: Array) -> None:
+        """The top left corner of a 2-D `array`, once all queued work is done."""
+        runtime, width = cupy.cuda.runtime, values.strides[0]
+        ends = (values.ctypes.data, width, address(array), array.strides[0])
+        runtime.memcpy2DAsync(*ends, width, len(values), runtime.memcpyDeviceToHost, self.stream.ptr)
+        self.stream.synchronize()
+
     def copy(self, to: Array, source: Array, byte_count: int) -> None:
         to.data.copy_from_device_async(source.data, byte_count, self.stream)
 
     def run(self, launches: Sequence[Launch]) -> None:
-        """A kernel may start while the one before it still runs, once a matmul has spread over an empty GPU."""
+        """Once a matmul has spread over an empty GPU, each kernel may start while the one before runs."""
         self._load(launches)
         overlap = self.device.dependent_launch and self.device.arch >= 90
         spread = False
@@ -141,7 +148,9 @@ class Gpu:
         self.enter()
         if missing := list({launch.kernel.program for launch in launches} - self._modules.keys()):
             with ThreadPoolExecutor(os.cpu_count()) as pool, tempfile.TemporaryDirectory() as folder:
-                cubins = pool.map(lambda program: compile_program(program, self._arch, self._announce), missing)
+                cubins = pool.map(
+                    lambda program: compile_program(program, self._arch, self._announce), missing
+                )
                 for index, (program, cubin) in enumerate(zip(missing, cubins, strict=True)):
                     path = Path(folder, f"{index}.cubin")  # CuPy loads a cubin only by its path
                     path.write_bytes(cubin)

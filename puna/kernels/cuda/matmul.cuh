@@ -1,6 +1,7 @@
 // What all matmul kernels share: their arguments, reading the activations, and writing the results.
 //
-// Defines: UNITS, the unit type of each part; K, the columns; NORMALIZE; ENDING; TOKENS, the tokens in a tile.
+// Defines: UNITS, the unit type of each part; K, the columns; NORMALIZE; ENDING; TOKENS, the tokens in a
+// tile.
 #pragma once
 #include "unit.cuh"
 
@@ -64,7 +65,8 @@ struct Input {
 constexpr float SMALLEST_PEAK = 1e-30f;  // keeps the reciprocal of an all-zero group finite
 
 inline float peak(float so_far, float4 v) {
-  return max_or_nan(max_or_nan(so_far, max_or_nan(fabsf(v.x), fabsf(v.y))), max_or_nan(fabsf(v.z), fabsf(v.w)));
+  return max_or_nan(max_or_nan(so_far, max_or_nan(fabsf(v.x), fabsf(v.y))),
+                    max_or_nan(fabsf(v.z), fabsf(v.w)));
 }
 
 // The norm's division is linear, so it waits until after the product.

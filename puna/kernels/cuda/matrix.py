@@ -69,7 +69,9 @@ def _repack(uploader: Uploader, stack: Sequence[tuple[Tensor, ...]]) -> Array:
             pieces = [tensor.data[first * row_bytes : (first + step) * row_bytes] for tensor in entry]
             rows = sum(map(len, pieces)) // row_bytes
             even, odd, *_ = (*map(uploader.send, pieces), None)
-            kernel = Kernel(weights_program(gpu.device, format), "repack", (row_units, ceil_div(rows, 16), 1), 32)
+            kernel = Kernel(
+                weights_program(gpu.device, format), "repack", (row_units, ceil_div(rows, 16), 1), 32
+            )
             gpu.run([Launch(kernel, (units[done // 16 :], even, odd, rows, columns))])
             done += rows
     return units

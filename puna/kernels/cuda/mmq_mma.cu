@@ -3,8 +3,8 @@
 // Each warp reads its own two strips of weights straight from L2. The block shares the activations of a turn,
 // which are copied to shared memory one turn ahead. Bound by the arithmetic that applies the scales.
 //
-// Defines: RESIDENT (blocks an SM), and those of the headers.
-#include "slices.cuh"
+// Defines: those of the headers.
+#include "mma_product.cuh"
 #include "stream_k.cuh"
 
 constexpr int WARPS = STRIPS / 2;
@@ -22,7 +22,8 @@ inline void multiply_part(const Matmul& m, const Part& part, u8* memory) {
         copy_async(buffer(turn) + at, staged + turn * TURN_BYTES + at);
       commit_copies();
     };
-    Unit units[] = {{schedule.first_unit<Unit>(piece, 2 * warp), lane_id()}, {schedule.first_unit<Unit>(piece, 2 * warp + 1), lane_id()}};
+    Unit units[] = {{schedule.first_unit<Unit>(piece, 2 * warp), lane_id()},
+                    {schedule.first_unit<Unit>(piece, 2 * warp + 1), lane_id()}};
     float sums[2][SUMS] = {};
     __syncthreads();
     fetch(piece.begin);
@@ -41,9 +42,10 @@ inline void multiply_part(const Matmul& m, const Part& part, u8* memory) {
   });
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) matmul(const __grid_constant__ Matmul m) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) matmul(const __grid_constant__ Matmul m) {
   extern __shared__ __align__(128) u8 memory[];
   release_successor();
   await_predecessor();
-  with_own_part<UNITS>(m.parts, [&](auto unit, const Part& part) { multiply_part<decltype(unit)>(m, part, memory); });
+  with_own_part<UNITS>(m.parts,
+                       [&](auto unit, const Part& part) { multiply_part<decltype(unit)>(m, part, memory); });
 }

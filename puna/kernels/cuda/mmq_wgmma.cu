@@ -5,11 +5,12 @@
 // tensor cores from about 128 tokens, and below that by reading the weights.
 //
 // Activations are staged as f16, scaled by each token's peak: [token tile][64 columns][token][64, swizzled].
-// Defines: THREADS, RESIDENT (blocks an SM), WEIGHT_RING_BYTES, X_SLOTS, STAGE_THREADS, and those of the headers.
+// Defines: THREADS, RESIDENT (blocks an SM), WEIGHT_RING_BYTES, X_SLOTS, MOST_SLOTS, STAGE_THREADS, and those
+// of the headers.
 #include "stream_k.cuh"
 #include "wgmma.cuh"
 
-constexpr int WARPS = STRIPS;  // that multiply
+constexpr int WARPS = STRIPS;          // that multiply
 constexpr int X_BYTES = TOKENS * 128;  // of 64 columns
 
 inline u8* staged_columns(const Matmul& m, int token_tile, int column) {
@@ -25,7 +26,8 @@ extern "C" __global__ void __launch_bounds__(STAGE_THREADS) stage(const __grid_c
   const auto column = [&](int i) -> int { return (i * STAGE_THREADS + threadIdx.x) * 4; };
   Input inputs[STAGE_LOADS];
 #pragma unroll
-  for (int i = 0; i < STAGE_LOADS; i++) inputs[i] = Input::load<4 * STAGE_THREADS * STAGE_LOADS != K>(m, token, column(i));
+  for (int i = 0; i < STAGE_LOADS; i++)
+    inputs[i] = Input::load<4 * STAGE_THREADS * STAGE_LOADS != K>(m, token, column(i));
   float4 values[STAGE_LOADS];
   float squares = 0, top = SMALLEST_PEAK;
 #pragma unroll
@@ -47,8 +49,6 @@ extern "C" __global__ void __launch_bounds__(STAGE_THREADS) stage(const __grid_c
     *(uint2*)to = t % 2 ? uint2{traded, pairs.y} : uint2{pairs.x, traded};
   }
 }
-
-constexpr int MOST_SLOTS = 10;
 
 struct RingBarriers {
   Barrier full[MOST_SLOTS], empty[MOST_SLOTS];
@@ -78,15 +78,15 @@ struct Ring {
   }
 
   void release() {
-    __syncwarp();
-    if (lane_id() == 0) barriers.empty[position.slot].arrive();
+    barriers.empty[position.slot].arrive();
     position.advance(SLOTS);
   }
 };
 
 template <class Unit>
 struct Pipeline {
-  static constexpr int TURN_BYTES = WARPS * Unit::BYTES, WEIGHT_SLOTS = lesser(WEIGHT_RING_BYTES / TURN_BYTES, MOST_SLOTS);
+  static constexpr int TURN_BYTES = WARPS * Unit::BYTES,
+                       WEIGHT_SLOTS = lesser(WEIGHT_RING_BYTES / TURN_BYTES, MOST_SLOTS);
 
   Schedule schedule;
   Ring<X_SLOTS, X_BYTES> x;
@@ -164,12 +164,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
   const int warp = warp_id();
   if (lane_id() == 0) {  // the lanes of one warp would take turns at this
     for (int slot = warp; slot < MOST_SLOTS; slot += THREADS / 32)
-      for (RingBarriers& ring : barriers) ring.full[slot].init(1), ring.empty[slot].init(WARPS);
+      for (RingBarriers& ring : barriers) ring.full[slot].init(1), ring.empty[slot].init(WARPS * 32);
     publish_shared();
   }
   __syncthreads();
   const auto with_pipeline = [&](auto role) {
-    with_own_part<UNITS>(m.parts, [&](auto unit, const Part& part) { role(Pipeline<decltype(unit)>(m, part, barriers, memory)); });
+    with_own_part<UNITS>(m.parts, [&](auto unit, const Part& part) {
+      role(Pipeline<decltype(unit)>(m, part, barriers, memory));
+    });
   };
   if (warp >= WARPS) {
     if constexpr (HANDS_OVER) shrink_registers<32>();

@@ -1,6 +1,6 @@
 // Named wrappers for the PTX that every generation has, with stand-ins where Turing lacks an instruction.
 //
-// ARCH is the generation whose instructions may be used, such as 89. It can be older than the one being
+// ARCH is the generation whose instructions may be used: 75, 80 or 90. It can be older than the one being
 // compiled for. A pair of f16 travels as a u32, so that no toolkit header is needed.
 #pragma once
 
@@ -80,10 +80,12 @@ inline u32 fma_halves(u32 a, u32 b, u32 c) {
   return a;
 }
 
-// The i-th pair of bytes as f16, over a power of two and less `zero`: exactly, by way of the mantissa of 1024.
+// The i-th pair of bytes as f16, over a power of two and less `zero`: exactly, by way of the mantissa of
+// 1024.
 inline u32 raise_bytes(u32 word, int i, float divisor, float zero) {
   const float offset = -1024 / divisor - zero;
-  return fma_halves(__byte_perm(0x64, word, i ? 0x0706 : 0x0504), pack_halves(1 / divisor, 1 / divisor), pack_halves(offset, offset));
+  return fma_halves(__byte_perm(0x64, word, i ? 0x0706 : 0x0504), pack_halves(1 / divisor, 1 / divisor),
+                    pack_halves(offset, offset));
 }
 
 // pair * (the low half of `line`) + (its high half)
@@ -122,28 +124,36 @@ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z 
 // Tensor cores: c[16 x 8] += a[16 x k] b[k x 8]. Lane 4g + t holds rows g and g + 8 of a, column g of b,
 // and in c the columns 2t and 2t + 1 of row g, then those of row g + 8.
 
-#define MMA_HALVES(instructions)                                      \
-  asm(instructions : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
+#define MMA_HALVES(instructions)                       \
+  asm(instructions                                     \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
 
 template <bool BRAIN = false>
 inline void mma_halves(float* c, uint4 a, u32 b0, u32 b1) {
   if constexpr (BRAIN) {
-    MMA_HALVES("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};");
+    MMA_HALVES(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};");
   } else if constexpr (ARCH >= 80) {
-    MMA_HALVES("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};");
+    MMA_HALVES(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};");
   } else {
-    MMA_HALVES("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
-               "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};");
+    MMA_HALVES(
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};");
   }
 }
 
 // Floats rounded to 11 bits, k = 8, from sm_80. Lane 4g + t holds k = t and k = t + 4.
 inline void mma_floats(float* c, float4 a, float b0, float b1) {
   const auto rounded = [](float x) { return __float_as_uint(x) + 0x1000; };  // the instruction truncates
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(rounded(a.x)), "r"(rounded(a.y)), "r"(rounded(a.z)), "r"(rounded(a.w)), "r"(rounded(b0)), "r"(rounded(b1)));
+      : "r"(rounded(a.x)), "r"(rounded(a.y)), "r"(rounded(a.z)), "r"(rounded(a.w)), "r"(rounded(b0)),
+        "r"(rounded(b1)));
 }
 
 // Unsigned bytes times signed bytes, k = 16.
@@ -192,7 +202,8 @@ inline uint4 load_matrices_transposed(const void* row) {
 
 inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Adds without waiting for the old values. Nothing else may add to them in this kernel, or the order would vary.
+// Adds without waiting for the old values. Nothing else may add to them in this kernel, or the order would
+// vary.
 inline void add_in_memory(float* at, float first, float second) {
 #if ARCH >= 90
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(at), "f"(first), "f"(second) : "memory");

@@ -14,7 +14,7 @@ from puna.kernels.backend import Attention, Norm, Rows, Sampled
 from puna.kernels.cuda.attention_plan import plan_attention
 from puna.kernels.cuda.device import Kernel, Plan, Program
 from puna.kernels.cuda.gpu import Array, Gpu, Launch, address
-from puna.kernels.cuda.matmul_plan import Product, plan_matmul
+from puna.kernels.cuda.matmul_plan import FEW_TOKENS, Product, plan_matmul
 from puna.kernels.cuda.matrix import DeviceMatrix, dequantize
 from puna.kernels.cuda.sampler import DeviceSampled
 from puna.kernels.step import Span, StepLayout, StepShape, pack
@@ -33,7 +33,10 @@ def _turns(frequencies: tuple[float, ...]) -> tuple[int, ...]:
 class _Part(ctypes.Structure):
     """`Part` in matmul.cuh."""
 
-    _fields_ = (*_fields(c_void_p, "units out"), *_fields(c_int, "tiles first_block blocks split_tiles split_blocks"))
+    _fields_ = (
+        *_fields(c_void_p, "units out"),
+        *_fields(c_int, "tiles first_block blocks split_tiles split_blocks"),
+    )
 
 
 class _Matmul(ctypes.Structure):
@@ -55,6 +58,8 @@ class _Attention(ctypes.Structure):
         *_fields(c_void_p, "qkv out cache turns slopes sinks parked arrivals"),
         *_fields(c_int, "tokens kv_heads qkv_stride out_stride row_tiles splits"),
         *_fields(c_float, "scale softcap"),
+        ("upcoming", c_void_p),
+        *_fields(c_int, "upcoming_tiles upcoming_tile_bytes"),
     )
 
 
@@ -82,6 +87,7 @@ class CudaRecorder:
         self._layout = StepLayout.of(room)
         self._step = gpu.empty((self._layout.size,), np.int32)
         self._launches: list[Launch] = []
+        self._attention: _Attention | None = None  # the latest, until it is told what to prefetch
         self._kept: list[object] = []
         self._constants: dict[tuple[tuple[float, ...], type], Array] = {}
 
@@ -90,6 +96,10 @@ class CudaRecorder:
 
     def project(self, out: Rows, x: Rows, norm: Norm, matrix: DeviceMatrix) -> None:
         self._multiply(out, x, norm, matrix)
+        if (before := self._attention) is not None and out.count <= FEW_TOKENS:
+            units = matrix.parts[0].units
+            before.upcoming, (before.upcoming_tiles, before.upcoming_tile_bytes) = address(units), units.shape
+        self._attention = None
 
     def accumulate(self, out: Rows, x: Rows, matrix: DeviceMatrix) -> None:
         self._multiply(out, x, None, matrix)
@@ -98,7 +108,7 @@ class CudaRecorder:
         plan, row_tiles, splits = plan_attention(self._device, self._room, attention)
         turns = self._constant(_turns(attention.frequencies), np.uint32)
         by_head = [self._constant(values, np.float32) for values in (attention.slopes, attention.sinks)]
-        arguments = _Attention(
+        self._attention = arguments = _Attention(
             *(address(self._step) + 4 * start for start in self._layout[:-1]),
             *self._pointers(qkv.memory, out.memory, cache, turns, *by_head),
             *self._meeting_place(plan),
@@ -109,8 +119,10 @@ class CudaRecorder:
 
     def select(self, out: Rows, x: Rows) -> None:
         assert out.stride == x.stride
-        kernel = Kernel(Program.of("select.cu", ARCH=self._device.arch), "select_rows", (out.count, 1, 1), 512)
-        self._launches.append(Launch(kernel, (out.memory, x.memory, x.stride, self._step[self._layout.logit_rows :])))
+        kernel = Kernel(Program.of("select.cu", self._device), "select_rows", (out.count, 1, 1), 512)
+        self._launches.append(
+            Launch(kernel, (out.memory, x.memory, x.stride, self._step[self._layout.logit_rows :]))
+        )
 
     def finish(self) -> CudaRecord:
         run = self._gpu.capture(self._launches)
@@ -123,7 +135,7 @@ class CudaRecorder:
             parts = list(group)
             shapes = tuple((part.format, len(part.units)) for part in parts)
             product = Product(shapes, x.width, out.count, norm is not None, ending if norm else "ADD")
-            plan, shares, staged_bytes = plan_matmul(self._device, product)
+            plan, shares, staged_bytes, _ = plan_matmul(self._device, product)
             c_parts, first_block = [], 0
             for part, share in zip(parts, shares, strict=True):
                 units, to = self._pointers(part.units, out.memory)

@@ -110,8 +110,10 @@ struct Candidates {
       u64 nearest = 0;  // below the middle, or the complement of the nearest from it up
       for_each([&](u64 key) { nearest = max(nearest, (key >= middle) != enough ? 0 : enough ? ~key : key); });
       nearest = block_max(nearest);
-      if (enough) low = ~nearest;
-      else high = nearest;
+      if (enough)
+        low = ~nearest;
+      else
+        high = nearest;
     }
     raise_floor(low);
   }
@@ -151,9 +153,10 @@ inline u64 choose(Candidates candidates, const Draw& draw, u64 own_best) {
   return block_max(winner);
 }
 
-// `tokens` stays on the device, for the next step. `results` is the host's, and has `vocabulary` for a failure.
-extern "C" __global__ void __launch_bounds__(THREADS) sample(int* tokens, int* results, float* logits, int stride,
-                                                             int vocabulary, const Draw* draws) {
+// `tokens` stays on the device, for the next step. `results` is the host's, and has `vocabulary` for a
+// failure.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sample(int* tokens, int* results, float* logits, int stride, int vocabulary, const Draw* draws) {
   const Draw draw = draws[blockIdx.x];
   const Bias* biases = (const Bias*)(draws + gridDim.x) + draw.first_bias;
   logits += size_t(blockIdx.x) * stride;

@@ -47,7 +47,7 @@ def sample(gpu: Gpu, logits: Rows, draws: Sequence[Draw]) -> DeviceSampled:
     gpu.upload(on_device, settings)
 
     results = gpu.pinned(4 * len(draws)).view(np.int32)
-    kernel = Kernel(Program.of("sample.cu", ARCH=gpu.device.arch), "sample", (len(draws), 1, 1), 1024)
+    kernel = Kernel(Program.of("sample.cu", gpu.device), "sample", (len(draws), 1, 1), 1024)
     to_host = ctypes.c_void_p(results.ctypes.data)
     gpu.run([Launch(kernel, (tokens, to_host, logits.memory, logits.stride, logits.width, on_device))])
     drawn = cupy.cuda.Event(disable_timing=True)

@@ -23,7 +23,8 @@ struct Softmax {
       run_wgmmas(scores, [&] {
         wgmma_shared<false, Keys::BRAIN>(scores, a, b);
 #pragma unroll
-        for (int k = 16; k < HEAD; k += 16) wgmma_shared<true, Keys::BRAIN>(scores, skip_bytes(a, k * 16), skip_bytes(b, k * 16));
+        for (int k = 16; k < HEAD; k += 16)
+          wgmma_shared<true, Keys::BRAIN>(scores, skip_bytes(a, k * 16), skip_bytes(b, k * 16));
       });
     } else {
       const int lane = lane_id();
@@ -34,7 +35,8 @@ struct Softmax {
         const uint4 a = load_matrices(queries + square_offset(lane % 16, k + lane / 16 * 8));
 #pragma unroll
         for (int key = 0; key < KEYS_A_WARP; key += 16) {
-          const uint4 b = load_matrices(keys + square_offset(key + lane / 16 * 8 + lane % 8, k + lane / 8 % 2 * 8));
+          const uint4 b =
+              load_matrices(keys + square_offset(key + lane / 16 * 8 + lane % 8, k + lane / 8 % 2 * 8));
           mma_halves<Keys::BRAIN>(scores + key / 2, a, b.x, b.y);
           mma_halves<Keys::BRAIN>(scores + key / 2 + 4, a, b.z, b.w);
         }
@@ -46,11 +48,14 @@ struct Softmax {
   template <class Change>
   void change_scores(Change change) {
 #pragma unroll
-    for (int i = 0; i < KEYS_A_WARP / 2; i++) scores[i] = change(scores[i], i / 2 % 2, i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
+    for (int i = 0; i < KEYS_A_WARP / 2; i++)
+      scores[i] = change(scores[i], i / 2 % 2, i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
   }
 
   // Before any key: a score with no value.
-  void add_sink(int side, float score) { top[side] = fmaxf(score, NO_SCORE), total[side] = lane_id() % 4 == 0 && score > NO_SCORE; }
+  void add_sink(int side, float score) {
+    top[side] = fmaxf(score, NO_SCORE), total[side] = lane_id() % 4 == 0 && score > NO_SCORE;
+  }
 
   // Turns the scores into weights. The top is raised only once it is well out of date, which spares most
   // rescaling; weights then stay below 2^SLACK, which f16 holds.
@@ -62,35 +67,41 @@ struct Softmax {
     if (__any_sync(ALL_LANES, best[0] > top[0] + SLACK || best[1] > top[1] + SLACK)) {
 #pragma unroll
       for (int side = 0; side < 2; side++) {
-        const float raised = fmaxf(top[side], lane_max<1, 4>(best[side])), factor = fast_exp2(top[side] - raised);
+        const float raised = fmaxf(top[side], lane_max<1, 4>(best[side])),
+                    factor = fast_exp2(top[side] - raised);
         top[side] = raised, total[side] *= factor;
 #pragma unroll
         for (int i = 2 * side; i < OUT / 2; i += 4) out[i] *= factor, out[i + 1] *= factor;
       }
     }
 #pragma unroll
-    for (int i = 0; i < KEYS_A_WARP / 2; i++) total[i / 2 % 2] += scores[i] = fast_exp2(scores[i] - top[i / 2 % 2]);
+    for (int i = 0; i < KEYS_A_WARP / 2; i++)
+      total[i / 2 % 2] += scores[i] = fast_exp2(scores[i] - top[i / 2 % 2]);
   }
 
   void add_values(const u8* values) {
     uint4 weights[KEYS_A_WARP / 16];
 #pragma unroll
     for (int i = 0; i < KEYS_A_WARP / 16; i++) {
-      const auto pair = [&](int j) { return pack_halves<Values::BRAIN>(scores[8 * i + j], scores[8 * i + j + 1]); };
+      const auto pair = [&](int j) {
+        return pack_halves<Values::BRAIN>(scores[8 * i + j], scores[8 * i + j + 1]);
+      };
       weights[i] = {pair(0), pair(2), pair(4), pair(6)};
     }
     if constexpr (WGMMA_ATTENTION) {
       const u64 b = describe(values, HEAD * 16, 128);
       run_wgmmas(out, [&] {
 #pragma unroll
-        for (int i = 0; i < KEYS_A_WARP / 16; i++) wgmma<OUT, 128, true, Values::BRAIN>(out, weights[i], skip_bytes(b, i * 32 * HEAD));
+        for (int i = 0; i < KEYS_A_WARP / 16; i++)
+          wgmma<OUT, 128, true, Values::BRAIN>(out, weights[i], skip_bytes(b, i * 32 * HEAD));
       });
     } else {
 #pragma unroll
       for (int i = 0; i < KEYS_A_WARP / 16; i++) {
 #pragma unroll
         for (int n = 0; n < OUT; n += 16) {
-          const uint4 b = load_matrices_transposed(values + square_offset(16 * i + lane_id() % 16, n + lane_id() / 16 * 8));
+          const uint4 b = load_matrices_transposed(
+              values + square_offset(16 * i + lane_id() % 16, n + lane_id() / 16 * 8));
           mma_halves<Values::BRAIN>(out + n / 2, weights[i], b.x, b.y);
           mma_halves<Values::BRAIN>(out + n / 2 + 4, weights[i], b.z, b.w);
         }
@@ -104,7 +115,8 @@ struct Softmax {
     if (!to) return;
 #pragma unroll
     for (int n = 0; n < OUT; n += 8)
-      *(float2*)(to + n + lane_id() % 4 * 2) = {out[n / 2 + 2 * side] * factor, out[n / 2 + 2 * side + 1] * factor};
+      *(float2*)(to + n + lane_id() % 4 * 2) = {out[n / 2 + 2 * side] * factor,
+                                                out[n / 2 + 2 * side + 1] * factor};
     if (partial && lane_id() % 4 == 0) *(float2*)(to + OUT) = {top[side], sum};
   }
 };

@@ -1,8 +1,8 @@
 // How MMQ shares its tiles among a persistent grid, and how it finishes them.
 //
-// A tile is STRIPS strips of 16 rows by TOKENS tokens, and takes one turn for each unit along k. The turns of the
-// first `split_tiles` tiles are cut into `split_blocks` equal runs, none of them empty. The other tiles go
-// to the blocks whole, in rounds, so that blocks which share weights or activations read them together.
+// A tile is STRIPS strips of 16 rows by TOKENS tokens, and takes one turn for each unit along k. The turns of
+// the first `split_tiles` tiles are cut into `split_blocks` equal runs, none of them empty. The other tiles
+// go to the blocks whole, in rounds, so that blocks which share weights or activations read them together.
 //
 //   tile    |    0    |    1    |    2    |    3    |    4    |
 //   block   |  0   |  1  |  2   |    0    |    1    |    2    |     split_tiles 2, split_blocks 3
@@ -36,14 +36,16 @@ struct Schedule {
   // A strip past the edge repeats the last rows, and its results are dropped.
   template <class Unit>
   const u8* first_unit(Piece piece, int strip) const {
-    return part.units + (size_t(min(row_tile(piece, strip), part.tiles - 1)) * turns + piece.begin) * Unit::BYTES;
+    return part.units +
+           (size_t(min(row_tile(piece, strip), part.tiles - 1)) * turns + piece.begin) * Unit::BYTES;
   }
 
   template <class Work>
   void for_each_piece(Work work) const {
     const bool splits = block() < part.split_blocks;
     int turn = splits ? run_start(block()) : 0, whole = part.split_tiles + block();
-    const int run_end = splits ? run_start(block() + 1) : 0, tiles = ceil_div(part.tiles, STRIPS) * token_tiles();
+    const int run_end = splits ? run_start(block() + 1) : 0,
+              tiles = ceil_div(part.tiles, STRIPS) * token_tiles();
     while (turn < run_end || whole < tiles) {
       Piece piece{whole, 0, turns};
       if (turn < run_end) {
@@ -68,7 +70,8 @@ struct Schedule {
     const int first = block_with(tile * turns), last = block_with((tile + 1) * turns - 1);
     const auto ask_once = [&](auto question) {
       __syncwarp();
-      const bool answer = lane_id() == 0 && question(m.arrivals + (part.first_block + first) * STRIPS + strip, last - first + 1);
+      const bool answer = lane_id() == 0 && question(m.arrivals + (part.first_block + first) * STRIPS + strip,
+                                                     last - first + 1);
       __syncwarp();
       return __any_sync(ALL_LANES, answer);
     };
@@ -78,7 +81,8 @@ struct Schedule {
     if (!(TOKENS > 32 && stays && ask_once(others_arrived))) {
       float4* own = parking(block(), tile, strip);
 #pragma unroll
-      for (int i = 0; i < SUMS; i += 4) __stcg(own + i / 4 * STRIPS * 32, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+      for (int i = 0; i < SUMS; i += 4)
+        __stcg(own + i / 4 * STRIPS * 32, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
       if (!ask_once(arrives_last)) return false;
     }
 

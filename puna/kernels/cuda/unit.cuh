@@ -18,8 +18,13 @@ constexpr bool same_type = false;
 template <class A>
 constexpr bool same_type<A, A> = true;
 
-inline u32 component(uint4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
-inline u32 move_bits(u32 word, int from, int to) { return from >= to ? word >> from - to : word << to - from; }
+template <class Vector>
+inline auto component(Vector v, u32 i) {
+  return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
+}
+inline u32 move_bits(u32 word, int from, int to) {
+  return from >= to ? word >> from - to : word << to - from;
+}
 
 // The numbers are the fields of Python's `Format`.
 template <class Block, int BLOCK_WEIGHTS, int BLOCK_BYTES, int BITS, int GROUP_, int ZERO, bool HAS_MINIMUM>
@@ -37,19 +42,19 @@ struct QuantizedUnit {
   const u8* data;
   int lane;
 
-  u32 packed_word(int plane_at, int index) const {
+  u32 packed_word(int plane_at, u32 index) const {
     return component(((const uint4*)(data + plane_at))[index / 4 * 32 + lane], index % 4);
   }
 
   template <int WIDTH>
-  u32 plane_bits(int plane_at, int word, int to) const {
+  u32 plane_bits(int plane_at, u32 word, int to) const {
     const u32 bits = packed_word(plane_at, word / (8 / WIDTH));
     return move_bits(bits, word % (8 / WIDTH) * WIDTH, to) & ((1 << WIDTH) - 1 << to) * 0x01010101u;
   }
 
   const u8* header(int side) const { return data + HEADERS_AT + (lane / 4 * 2 + side) * ROW_HEADER; }
 
-  u32 codes(int step, int side) const {
+  u32 codes(u32 step, int side) const {
     constexpr u32 ZEROS = ZERO * 0x01010101u;
     if constexpr (CODING == VERBATIM) {
       return Block::values(header(side), step, lane % 4) + ZEROS;
@@ -62,17 +67,15 @@ struct QuantizedUnit {
     }
   }
 
-  Scale scale(int group, int side) const {
-    return Block::scale(header(side), group);
-  }
+  Scale scale(u32 group, int side) const { return Block::scale(header(side), group); }
 
   // weight = scale * (what `codes` yields) - minimum
-  Scale line(int group, int side) const {
+  Scale line(u32 group, int side) const {
     const Scale s = scale(group, side);
     return {s.scale / (1 << side * BOOST), HAS_MINIMUM ? s.minimum : s.scale * ZERO};
   }
 
-  float4 values(int step, int side) const {
+  float4 values(u32 step, int side) const {
     const Scale s = scale(step * 16 / GROUP, side);
     const u32 word = codes(step, side) >> side * BOOST;
     const auto value = [&](int i) { return s.scale * (int(bit_field(word, i, 8)) - ZERO) - s.minimum; };
@@ -80,7 +83,7 @@ struct QuantizedUnit {
   }
 
   // The A operand in f16.
-  uint4 halves(int step) const {
+  uint4 halves(u32 step) const {
     u32 pairs[4];
 #pragma unroll
     for (int side = 0; side < 2; side++) {
@@ -95,8 +98,10 @@ struct QuantizedUnit {
   }
 
   static u32 file_code(const u8* codes, int i) {
-    if constexpr (CODING == VERBATIM) return 0;
-    else return Block::code(codes, i);
+    if constexpr (CODING == VERBATIM)
+      return 0;
+    else
+      return Block::code(codes, i);
   }
 
   // `block_at(row, column)` is the file's block for a place in this unit, or null outside the matrix.
@@ -110,7 +115,8 @@ struct QuantizedUnit {
           const u8* block = block_at(lane / 4 * 2 + word % 2, column);
           for (int i = 0; block && i < 4; i++) {
             const u32 code = file_code(block + Block::CODES_AT, column % BLOCK_WEIGHTS + i);
-            bits |= bit_field(code >> from, 0, width) << (CODING == LEVELS ? 4 * i + 16 * field : 8 * i + field * width);
+            bits |= bit_field(code >> from, 0, width)
+                    << (CODING == LEVELS ? 4 * i + 16 * field : 8 * i + field * width);
           }
         }
         ((u32*)(unit + plane_at))[(packed / 4 * 32 + lane) * 4 + packed % 4] = bits;
@@ -134,20 +140,22 @@ struct FloatUnit {
   const u8* data;
   int lane;
 
-  uint4 vector(int index) const { return ((const uint4*)data)[index * 32 + lane]; }
+  uint4 vector(u32 index) const { return ((const uint4*)data)[index * 32 + lane]; }
 
   // One of the lane's eight weights in this step.
-  float element(int step, int i) const {
-    if constexpr (BITS == 32) return Float::value(component(vector(2 * step + i / 4), i % 4));
-    else return Float::value(bit_field(component(vector(step), i / 2), i % 2, 16));
+  float element(u32 step, int i) const {
+    if constexpr (BITS == 32)
+      return Float::value(component(vector(2 * step + i / 4), i % 4));
+    else
+      return Float::value(bit_field(component(vector(step), i / 2), i % 2, 16));
   }
 
-  float4 values(int step, int side) const {
+  float4 values(u32 step, int side) const {
     const auto at = [&](int i) { return element(step, 2 * side + i); };
     return {at(0), at(1), at(4), at(5)};
   }
 
-  uint4 halves(int step) const {
+  uint4 halves(u32 step) const {
     if constexpr (same_type<Float, F16>) return vector(step);
     const auto pair = [&](int i) { return pack_halves(element(step, 2 * i), element(step, 2 * i + 1)); };
     return {pair(0), pair(1), pair(2), pair(3)};
@@ -159,8 +167,10 @@ struct FloatUnit {
     for (int i = 0; i < COLUMNS / 2; i++) {
       const u8* from = block_at(lane / 4 * 2 + i / 2 % 2, i / 8 * 16 + lane % 4 * 4 + i / 4 % 2 * 2 + i % 2);
       u8* to = unit + (i / PER_VECTOR * 32 + lane) * 16 + i % PER_VECTOR * SIZE;
-      if constexpr (BITS == 32) *(u32*)to = from ? *(const u32*)from : 0;
-      else *(u16*)to = from ? *(const u16*)from : 0;
+      if constexpr (BITS == 32)
+        *(u32*)to = from ? *(const u32*)from : 0;
+      else
+        *(u16*)to = from ? *(const u16*)from : 0;
     }
   }
 };

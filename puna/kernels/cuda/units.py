@@ -28,7 +28,7 @@ def unit_type(format: Format) -> str:
 @cache
 def weights_program(device: Device, format: Format) -> Program:
     block = {"FILE_WEIGHTS": format.block_weights, "FILE_BYTES": format.block_bytes}
-    return Program.of("weights.cu", ARCH=device.arch, UNIT=unit_type(format), **block, **table_defines([format]))
+    return Program.of("weights.cu", device, UNIT=unit_type(format), **block, **table_defines([format]))
 
 
 def table_defines(formats: Iterable[Format]) -> dict[str, str]:

@@ -24,7 +24,7 @@ inline u64 skip_bytes(u64 description, int bytes) { return description + (bytes 
 #define FIRST_64 FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define WGMMA_AS(type, n, operands, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" operands : __VA_ARGS__)
-#define WGMMA(n, operands, ...)                             \
+#define WGMMA(n, operands, ...)                                                \
   if constexpr (NOW == n && BRAIN) WGMMA_AS("bf16", n, operands, __VA_ARGS__); \
   if constexpr (NOW == n && !BRAIN) WGMMA_AS("f16", n, operands, __VA_ARGS__)
 #define A_AND_B "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(TRANSPOSED))
@@ -38,7 +38,8 @@ inline void wgmma(float* c, uint4 a, u64 b) {
   WGMMA(64, FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, %37;", SUMS_32(0) : A_AND_B);
   WGMMA(96, FIRST_48 "}, {%48,%49,%50,%51}, %52, 1, 1, 1, %53;", SUMS_32(0), SUMS_16(32) : A_AND_B);
   WGMMA(128, FIRST_64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, %69;", SUMS_32(0), SUMS_32(32) : A_AND_B);
-  if constexpr (N > NOW) wgmma<N - NOW, COLUMN_BYTES, TRANSPOSED, BRAIN>(c + NOW / 2, a, skip_bytes(b, NOW / 8 * COLUMN_BYTES));
+  if constexpr (N > NOW)
+    wgmma<N - NOW, COLUMN_BYTES, TRANSPOSED, BRAIN>(c + NOW / 2, a, skip_bytes(b, NOW / 8 * COLUMN_BYTES));
 }
 
 // With a in shared memory too, and N = 64. Unless it is to ADD, c is overwritten.

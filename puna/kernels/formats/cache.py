@@ -7,6 +7,8 @@ ties to even, saturating. NaN or infinity in a group makes its scale NaN or infi
 
 from typing import NamedTuple
 
+from puna.errors import PunaError
+
 
 class CacheType(NamedTuple):
     name: str
@@ -33,3 +35,9 @@ CACHE_TYPES = {
         CacheType("e5m2", 8, peak=448),  # saturating there too; its full range would make the scale underflow
     )
 }
+
+
+def cache_type(name: str) -> CacheType:
+    if name.lower() not in CACHE_TYPES:
+        raise PunaError(f"cache type {name!r} is not supported; choose from {', '.join(CACHE_TYPES)}")
+    return CACHE_TYPES[name.lower()]

@@ -15,8 +15,8 @@ def describe(source: ModelSource) -> Architecture:
     if heads % kv_heads:
         raise source.error(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
     head_size = source.integer("llama.attention.key_length", width // heads)
-    if head_size not in range(16, 257, 16):
-        raise source.error(f"head size {head_size} is not supported; it must be a multiple of 16 up to 256")
+    if head_size not in (*range(16, 256, 16), *range(256, 513, 32)):
+        raise source.error(f"head size {head_size} is not a multiple of 16 up to 256, or of 32 up to 512")
     if source.integer("llama.attention.value_length", width // heads) != head_size:
         raise source.error("keys and values of different lengths are not supported")
     frequencies = rotary.frequencies(source, "llama", head_size)
