@@ -1,5 +1,6 @@
 """`puna bench`, with llama-bench's flags, timing and output."""
 
+import os
 import sys
 import time
 from contextlib import ExitStack
@@ -161,4 +162,4 @@ def _gpu_layers(given: Values) -> list[int]:
 
 def _models(given: Values) -> list[str]:
     """Commas separate models, unless they are part of the name of a file that exists."""
-    return [name for text in given or () for name in ([text] if Path(text).exists() else text.split(","))]
+    return [name for text in given or () for name in ([text] if os.path.exists(text) else text.split(","))]

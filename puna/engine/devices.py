@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from puna.errors import PunaError
 from puna.kernels.backend import Backend
-from puna.kernels.cuda import driver_present
+from puna.kernels.cuda import driver_present, wake
 
 
 def gpu_index(device: str) -> int | None:
@@ -23,6 +23,7 @@ def open_backend(device: str, threads: int | None, notify: Callable[[str], None]
         raise PunaError(f"the number of threads should be from 1 to 1024, not {threads}")
     index, automatic = gpu_index(device), device.lower() == "auto"
     if index is not None and (not automatic or driver_present()):
+        wake(index)
         try:
             return _open_gpu(index, notify)
         except PunaError as error:

@@ -43,6 +43,11 @@ def test_every_combination_runs(puna, tiny):
     assert found[-1]["model_type"] == "llama 1M Q4_K - Medium"
 
 
+def test_a_list_of_models_may_be_longer_than_a_file_name(puna):
+    models = ",".join(["random:llama-tiny:Q4_0"] * 12)
+    assert len(rows(puna("bench", "-m", models, "-p", 0, "-n", 1, "-r", 1, "-o", "jsonl"))) == 12
+
+
 def test_the_table_shows_what_varies(puna, tiny):
     out = puna("bench", "-m", tiny, *QUICK, "-pg", "2,2", "-ns", 3, "-d", 5, "-ub", 8, "-fa", 1).out
     headings, rule, *body = (

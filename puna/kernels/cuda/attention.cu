@@ -20,10 +20,10 @@ inline void clear_padding(const Attention& a, int tokens) {
 // warp brings to L2 what one of that matmul's warps will want once its ring is used up, at the memory's pace.
 inline void prefetch_upcoming(const Attention& a, int warp) {
   constexpr int RING_BYTES = 12 << 10, PIECE_BYTES = 2560, PIECES = 4, PIECE_CYCLES = 1300;
-  const int first = a.upcoming_tiles * blockIdx.x / gridDim.x,
-            past = a.upcoming_tiles * (blockIdx.x + 1) / gridDim.x;
-  const int run_bytes = (past - first) * (a.upcoming_tile_bytes / WARPS / 16 * 16);
-  const u8* run = a.upcoming + size_t(first) * a.upcoming_tile_bytes + warp * run_bytes;
+  const int first = a.upcoming_strips * blockIdx.x / gridDim.x,
+            past = a.upcoming_strips * (blockIdx.x + 1) / gridDim.x;
+  const int run_bytes = (past - first) * (a.upcoming_strip_bytes / WARPS / 16 * 16);
+  const u8* run = a.upcoming + size_t(first) * a.upcoming_strip_bytes + warp * run_bytes;
   const int end = min(run_bytes, RING_BYTES + PIECES * PIECE_BYTES);
   for (int at = RING_BYTES; at < end; at += PIECE_BYTES) {
     for (const auto start = clock64(); at > RING_BYTES && clock64() - start < PIECE_CYCLES;) continue;

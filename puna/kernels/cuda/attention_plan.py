@@ -10,7 +10,7 @@ from puna.kernels.formats.cache import scale_group
 from puna.kernels.step import PAGE_TOKENS, StepShape
 
 FEW_ROWS = 256
-"""Up to this many rows a sequence, small tiles that each read all the keys beat a large one that is split."""
+"""Up to this many rows beyond a tile a sequence, small tiles that each read all the keys are the faster."""
 
 
 class Tiling(NamedTuple):
@@ -66,9 +66,8 @@ def plan_attention(device: Device, room: StepShape, attention: Attention) -> Att
     types = attention.key_type, attention.value_type
     if device.arch < 80 and any(kind.name == "bf16" for kind in types):
         raise PunaError(f"the {device.name} has no bf16 arithmetic; choose another cache type")
-    tiling = choose_tiling(
-        device, attention, room.generating or room.tokens * group <= FEW_ROWS * room.sequences
-    )
+    few_rows = room.generating or room.tokens * group <= FEW_ROWS + 16 * room.sequences
+    tiling = choose_tiling(device, attention, few_rows)
     fused = room.generating and not any(kind.peak for kind in types) and size // 4 <= tiling.warps * 32
     program = Program.of(
         "attention.cu",

@@ -23,7 +23,7 @@ struct Attention {
   int tokens, kv_heads, qkv_stride, out_stride, row_tiles, splits;
   float scale, softcap;
   const u8* upcoming;  // the units of the feed-forward matrix that comes next, if any
-  int upcoming_tiles, upcoming_tile_bytes;
+  int upcoming_strips, upcoming_strip_bytes;
 };
 
 enum Kind { KEYS, VALUES };

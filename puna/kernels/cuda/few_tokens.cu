@@ -1,10 +1,10 @@
 // The matmul for up to 8 tokens, with the norm before it and the activation or residual after it.
 //
-// Bound by reading the weights. A block owns whole tiles, which are one run of units in memory, and each
+// Bound by reading the weights. A block owns whole strips, which are one run of units in memory, and each
 // warp streams an equal piece of that run. The streams start before the previous kernel has ended. Warps
-// that meet in a tile add their sums in shared memory, in a fixed order.
+// that meet in a strip add their sums in shared memory, in a fixed order.
 //
-// Shared memory: [RING_BYTES for each warp][slices, if SELF_STAGED][sums of tile + warp][token][row]
+// Shared memory: [RING_BYTES for each warp][slices, if SELF_STAGED][sums of strip + warp][token][row]
 // Defines: WARPS, RING_BYTES, SELF_STAGED (else `stage` has run), and those of the headers.
 #include "bulk.cuh"
 #include "mma_product.cuh"
@@ -80,18 +80,18 @@ struct Shared {
 template <class Unit>
 inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8* memory) {
   const int warp = warp_id(), block = blockIdx.x - part.first_block;
-  const int first_tile = part.tiles * block / part.blocks;
-  const int tiles = part.tiles * (block + 1) / part.blocks - first_tile;
+  const int first_strip = part.strips * block / part.blocks;
+  const int strips = part.strips * (block + 1) / part.blocks - first_strip;
   const int row_units = ceil_div(K, Unit::COLUMNS);
-  const auto first_unit = [&](int of_warp) { return tiles * row_units * of_warp / WARPS; };
+  const auto first_unit = [&](int of_warp) { return strips * row_units * of_warp / WARPS; };
   const int begin = first_unit(warp), end = first_unit(warp + 1);
 
-  UnitStream<Unit> stream{part.units + (size_t(first_tile) * row_units + begin) * Unit::BYTES, end - begin,
+  UnitStream<Unit> stream{part.units + (size_t(first_strip) * row_units + begin) * Unit::BYTES, end - begin,
                           memory + warp * RING_BYTES, shared.landed[warp]};
   stream.start();
   memory += WARPS * RING_BYTES;
   const Slices slices = SELF_STAGED ? Slices{memory} : staged_tile(m, 0);
-  float* tile_sums = (float*)(memory + (SELF_STAGED ? PADDED_K / 32 * Slices::BYTES : 0));
+  float* strip_sums = (float*)(memory + (SELF_STAGED ? PADDED_K / 32 * Slices::BYTES : 0));
 
   const int token = threadIdx.x / 8 % TOKENS;  // whose results this thread delivers
 
@@ -105,13 +105,13 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
     __syncthreads();
   }
 
-  for (int index = begin, tile = begin / row_units; index < end; tile++) {
+  for (int index = begin, strip = begin / row_units; index < end; strip++) {
     float sums[1][4] = {};
-    for (const int stop = min(end, (tile + 1) * row_units); index < stop; index++) {
-      const Slices unit_slices = slices.from((index - tile * row_units) * (Unit::COLUMNS / 32));
+    for (const int stop = min(end, (strip + 1) * row_units); index < stop; index++) {
+      const Slices unit_slices = slices.from((index - strip * row_units) * (Unit::COLUMNS / 32));
       stream.take(index - begin, [&](Unit unit) { multiply<Unit, 1>(sums, {unit}, unit_slices); });
     }
-    put_sums(tile_sums + (tile + warp) * TOKENS * 16, sums[0]);
+    put_sums(strip_sums + (strip + warp) * TOKENS * 16, sums[0]);
   }
   if constexpr (SELF_STAGED) {
     for (int w = token; w < WARPS; w += TOKENS) factor += shared.squares[w];
@@ -119,16 +119,16 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   }
   __syncthreads();
 
-  for (int i = threadIdx.x; i < tiles * TOKENS * 8; i += WARPS * 32) {
-    const int tile = i / (8 * TOKENS);
+  for (int i = threadIdx.x; i < strips * TOKENS * 8; i += WARPS * 32) {
+    const int strip = i / (8 * TOKENS);
     float2 total = {};
 #pragma unroll
     for (int w = 0; w < WARPS; w++) {
-      if (max(first_unit(w), tile * row_units) >= min(first_unit(w + 1), (tile + 1) * row_units)) continue;
-      const float2 sums = ((const float2*)tile_sums)[w * TOKENS * 8 + i];
+      if (max(first_unit(w), strip * row_units) >= min(first_unit(w + 1), (strip + 1) * row_units)) continue;
+      const float2 sums = ((const float2*)strip_sums)[w * TOKENS * 8 + i];
       total.x += sums.x, total.y += sums.y;
     }
-    finish_pair(m, part, token, (first_tile + tile) * 16 + i % 8 * 2, total.x * factor, total.y * factor);
+    finish_pair(m, part, token, (first_strip + strip) * 16 + i % 8 * 2, total.x * factor, total.y * factor);
   }
 }
 

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from contextlib import suppress
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,8 @@ Array = Any
 Argument = Array | int | ctypes.Structure | ctypes.c_void_p | None
 
 OLDEST_ARCH = 75
+HEADROOM = 192 << 20
+"""Not counted as free: kernels, graphs and scratch need it after the weights and the cache are placed."""
 
 
 class Launch(NamedTuple):
@@ -60,7 +62,7 @@ class Gpu:
         sizes = properties["multiProcessorCount"], properties["sharedMemPerMultiprocessor"]
         self.device = device or Device(name, self._arch, *sizes)
         self.poison = poison
-        self._announce = cache(lambda: progress and progress("compiling GPU kernels (once on this machine)"))
+        self._to_tell = [progress] if progress else []
         self._scratch: dict[str, Array] = {}
         self._modules: dict[Program, Any] = {}
         self._functions: dict[tuple[Program, str], Any] = {}
@@ -70,7 +72,7 @@ class Gpu:
         self._card.use()
 
     def free_bytes(self) -> int:
-        return int(self._card.mem_info[0])
+        return max(0, int(self._card.mem_info[0]) - HEADROOM)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> Array:
         """Outside CuPy's pool, so that freed memory goes back to the card and a sanitizer sees overruns."""
@@ -143,6 +145,10 @@ class Gpu:
         finally:
             graph = self.stream.end_capture()
         return lambda: graph.launch(self.stream)
+
+    def _announce(self) -> None:
+        with suppress(IndexError):  # of the compiling threads, only the first finds a listener
+            self._to_tell.pop()("compiling GPU kernels (once on this machine)")
 
     def _load(self, launches: Sequence[Launch]) -> None:
         self.enter()

@@ -9,7 +9,7 @@
 struct Part {
   const u8* units;
   float* out;  // at this part's first column
-  int tiles;   // of 16 rows
+  int strips;  // of 16 rows
   int first_block, blocks;
   int split_tiles, split_blocks;  // see stream_k.cuh
 };

@@ -23,7 +23,7 @@ class Product(NamedTuple):
     """One launch: parts that are all quantized or all float, times the same activations."""
 
     parts: tuple[tuple[Format, int], ...]
-    """The format of each, and its tiles of 16 rows."""
+    """The format of each, and its strips of 16 rows."""
     columns: int
     tokens: int
     normalize: bool
@@ -135,14 +135,14 @@ def _plan_few_tokens(device: Device, product: Product) -> MatmulPlan:
     budget = device.shared_budget(2)
     rings = device.arch >= 90 and budget >= 64 * KIB  # then the other half of an SM is the next kernel's
 
-    tiles = [count for _, count in product.parts]
+    strips = [count for _, count in product.parts]
     costs = [count * format.byte_count(256) for format, count in product.parts]
-    shares = apportion(device.sm_count * (1 if rings else 2), costs, tiles)
+    shares = apportion(device.sm_count * (1 if rings else 2), costs, strips)
     shares[-1] += max(0, device.lockstep_blocks - sum(shares))
-    tile_bytes = tokens * 16 * 4
-    most_tiles = budget // 6 // tile_bytes - warps  # so that the sums leave room for the rest
-    shares = [max(share, ceil_div(count, most_tiles)) for share, count in zip(shares, tiles, strict=True)]
-    shared = (max(map(ceil_div, tiles, shares)) + warps) * tile_bytes
+    strip_bytes = tokens * 16 * 4
+    most_strips = budget // 6 // strip_bytes - warps  # so that the sums leave room for the rest
+    shares = [max(share, ceil_div(count, most_strips)) for share, count in zip(shares, strips, strict=True)]
+    shared = (max(map(ceil_div, strips, shares)) + warps) * strip_bytes
 
     # Every block staging the activations for itself saves a launch, until that takes longer than one.
     staged_bytes = product.slices_bytes(tokens, product.columns)

@@ -18,7 +18,7 @@ class Part(NamedTuple):
 
     format: Format
     units: Array
-    """Bytes, by tile of 16 rows."""
+    """Bytes, by strip of 16 rows."""
     first_row: int
     """In the product."""
     ending: Ending

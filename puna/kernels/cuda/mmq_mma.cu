@@ -2,8 +2,6 @@
 //
 // Each warp reads its own two strips of weights straight from L2. The block shares the activations of a turn,
 // which are copied to shared memory one turn ahead. Bound by the arithmetic that applies the scales.
-//
-// Defines: those of the headers.
 #include "mma_product.cuh"
 #include "stream_k.cuh"
 

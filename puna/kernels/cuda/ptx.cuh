@@ -181,20 +181,18 @@ inline void mma_bytes(int* c, uint2 a0, uint2 a1, u32 b0, u32 b1) {
 }
 
 // Four 8 x 8 matrices of f16 from shared memory; lanes 8i to 8i + 7 point at the rows of the i-th.
+template <bool TRANSPOSED = false>
 inline uint4 load_matrices(const void* row) {
   uint4 m;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-               : "r"(shared_address(row))
-               : "memory");
-  return m;
-}
-inline uint4 load_matrices_transposed(const void* row) {
-  uint4 m;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-               : "r"(shared_address(row))
-               : "memory");
+#define LDMATRIX(how)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)                           \
+               : "r"(shared_address(row))                                             \
+               : "memory")
+  if constexpr (TRANSPOSED)
+    LDMATRIX(".trans");
+  else
+    LDMATRIX("");
   return m;
 }
 

@@ -35,7 +35,7 @@ class _Part(ctypes.Structure):
 
     _fields_ = (
         *_fields(c_void_p, "units out"),
-        *_fields(c_int, "tiles first_block blocks split_tiles split_blocks"),
+        *_fields(c_int, "strips first_block blocks split_tiles split_blocks"),
     )
 
 
@@ -59,7 +59,7 @@ class _Attention(ctypes.Structure):
         *_fields(c_int, "tokens kv_heads qkv_stride out_stride row_tiles splits"),
         *_fields(c_float, "scale softcap"),
         ("upcoming", c_void_p),
-        *_fields(c_int, "upcoming_tiles upcoming_tile_bytes"),
+        *_fields(c_int, "upcoming_strips upcoming_strip_bytes"),
     )
 
 
@@ -74,6 +74,7 @@ class CudaRecord:
     """What the launches point to."""
 
     def replay(self, step: Sequence[Span], feed: Sampled | None = None) -> None:
+        self.gpu.enter()
         self.gpu.upload(self.step, np.array(pack(step, self.room), np.int32))
         if feed is not None:
             assert isinstance(feed, DeviceSampled)
@@ -98,7 +99,10 @@ class CudaRecorder:
         self._multiply(out, x, norm, matrix)
         if (before := self._attention) is not None and out.count <= FEW_TOKENS:
             units = matrix.parts[0].units
-            before.upcoming, (before.upcoming_tiles, before.upcoming_tile_bytes) = address(units), units.shape
+            before.upcoming, (before.upcoming_strips, before.upcoming_strip_bytes) = (
+                address(units),
+                units.shape,
+            )
         self._attention = None
 
     def accumulate(self, out: Rows, x: Rows, matrix: DeviceMatrix) -> None:

@@ -100,8 +100,8 @@ struct Softmax {
       for (int i = 0; i < KEYS_A_WARP / 16; i++) {
 #pragma unroll
         for (int n = 0; n < OUT; n += 16) {
-          const uint4 b = load_matrices_transposed(
-              values + square_offset(16 * i + lane_id() % 16, n + lane_id() / 16 * 8));
+          const uint4 b =
+              load_matrices<true>(values + square_offset(16 * i + lane_id() % 16, n + lane_id() / 16 * 8));
           mma_halves<Values::BRAIN>(out + n / 2, weights[i], b.x, b.y);
           mma_halves<Values::BRAIN>(out + n / 2 + 4, weights[i], b.z, b.w);
         }

@@ -28,8 +28,8 @@ struct Schedule {
   int block() const { return blockIdx.x - part.first_block; }
   int token_tiles() const { return m.tokens / TOKENS; }
   int token_tile(Piece piece) const { return piece.tile % token_tiles(); }
-  // The 16 rows of a strip; past the matrix's edge for some strips of the last tiles.
-  int row_tile(Piece piece, int strip) const { return piece.tile / token_tiles() * STRIPS + strip; }
+  // In the matrix; past the matrix's edge for some strips of the last tiles.
+  int strip_index(Piece piece, int strip) const { return piece.tile / token_tiles() * STRIPS + strip; }
   int run_start(int of_block) const { return part.split_tiles * turns * of_block / part.split_blocks; }
   int block_with(int turn) const { return ((turn + 1) * part.split_blocks - 1) / (part.split_tiles * turns); }
 
@@ -37,7 +37,7 @@ struct Schedule {
   template <class Unit>
   const u8* first_unit(Piece piece, int strip) const {
     return part.units +
-           (size_t(min(row_tile(piece, strip), part.tiles - 1)) * turns + piece.begin) * Unit::BYTES;
+           (size_t(min(strip_index(piece, strip), part.strips - 1)) * turns + piece.begin) * Unit::BYTES;
   }
 
   template <class Work>
@@ -45,7 +45,7 @@ struct Schedule {
     const bool splits = block() < part.split_blocks;
     int turn = splits ? run_start(block()) : 0, whole = part.split_tiles + block();
     const int run_end = splits ? run_start(block() + 1) : 0,
-              tiles = ceil_div(part.tiles, STRIPS) * token_tiles();
+              tiles = ceil_div(part.strips, STRIPS) * token_tiles();
     while (turn < run_end || whole < tiles) {
       Piece piece{whole, 0, turns};
       if (turn < run_end) {
@@ -107,10 +107,10 @@ struct Schedule {
   }
 
   void finish(float (&sums)[SUMS], Piece piece, int strip) const {
-    if (row_tile(piece, strip) >= part.tiles) return;
+    if (strip_index(piece, strip) >= part.strips) return;
     if (piece.end - piece.begin < turns && !fix_up(sums, piece.tile, strip)) return;
     const int first_token = token_tile(piece) * TOKENS + lane_id() % 4 * 2;
-    const int row = row_tile(piece, strip) * 16 + lane_id() / 4 * 2;
+    const int row = strip_index(piece, strip) * 16 + lane_id() / 4 * 2;
     // All the loads go before the stores, which the compiler must assume to alias them.
 #pragma unroll
     for (int i = 0; i < SUMS; i += 4) {

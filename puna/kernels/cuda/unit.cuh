@@ -1,6 +1,6 @@
 // The one layout of weights on the device.
 //
-// A matrix is tiles of 16 rows, and a tile is a run of units that each cover COLUMNS columns. A unit has as
+// A matrix is strips of 16 rows, and a strip is a run of units that each cover COLUMNS columns. A unit has as
 // many bytes as the file gave those weights. It is in the order of the tensor cores' A operand: of every 16
 // columns (a step), lane 4g + t owns the four from 4t on, in rows 2g and 2g + 1 (its two sides).
 //

@@ -3,7 +3,7 @@
 // Defines: UNIT, and FILE_WEIGHTS and FILE_BYTES of a block in the file. Both kernels are bound by memory.
 #include "unit.cuh"
 
-// One warp a unit, on a grid of (units, tiles). With `odd_rows`, the rows of two matrices alternate.
+// One warp a unit, on a grid of (units, strips). With `odd_rows`, the rows of two matrices alternate.
 extern "C" __global__ void repack(u8* units, const u8* even_rows, const u8* odd_rows, int rows, int columns) {
   const auto block_at = [&](int row, int column) -> const u8* {
     row += blockIdx.y * 16, column += blockIdx.x * UNIT::COLUMNS;
