@@ -11,7 +11,7 @@ from puna.kernels.formats import Format
 
 _FEW_TOKENS = 8
 """Up to this many, or twice as many for plain bytes, decoding in registers beats a trip through scratch."""
-_STREAMED_BYTES = 256 << 10
+_STREAMED_BYTES = 1 << 20
 """An item's weights: long enough for the prefetchers to reach their stride, and no longer."""
 _SWEPT_BYTES = 1 << 20
 """An item's activations, which a server core's L2 should hold. A desktop's L3 is fast enough."""
@@ -63,7 +63,7 @@ def choose_tile(isa: Isa, format: Format, tokens: int) -> Tile:
     # Each panel is a stream from memory, and these cores read several streams faster than one. Formats that
     # take longer to decode, or read their blocks out of order, run ahead too little by themselves.
     if format.bits < 8:
-        return Tile(Method.STREAM, 2, tokens, 1536)
+        return Tile(Method.STREAM, 2, tokens, 2048)
     return Tile(Method.STREAM, 4 if roomy or tokens <= 2 else 2, tokens)
 
 
