@@ -1,4 +1,4 @@
-"""The shared kernel tests run on the fastest instruction set. These force each of the others."""
+"""The shared kernel tests run on the preferred instruction set. These force each of the others."""
 
 from dataclasses import replace
 

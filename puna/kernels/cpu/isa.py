@@ -133,19 +133,19 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("amx", (*_AVX512, "amx-tile", "amx-bf16"), 16, 32, VnniDot, matrix_unit=MatrixUnit),
         Isa("avx512-vnni", _AVX512, 16, 32, VnniDot),
         Isa("avx-vnni", (*_AVX2, "avxvnni"), 8, 16, VnniDot),
         Isa("avx2", _AVX2, 8, 16, Avx2Dot),
         Isa("arm-dotprod", ("neon", "dotprod"), 4, 32, ArmDot),
         Isa("generic", (), 4, 16, Dot, has_halves=False),
+        Isa("amx", (*_AVX512, "amx-tile", "amx-bf16"), 16, 32, VnniDot, matrix_unit=MatrixUnit),
     )
 }
-"""Fastest first."""
+"""In order of preference. Every processor runs the generic form, so any after it is used only by name."""
 
 
 def choose_isa(features: Collection[str], name: str | None = None) -> Isa:
-    """The named instruction set, or else the fastest that a processor with these features can run."""
+    """The named instruction set, or else the first that a processor with these features can run."""
     usable = [isa for isa in ISAS.values() if all(feature in features for feature in isa.features)]
     for isa in usable:
         if name in (None, isa.name):
