@@ -123,7 +123,7 @@ def applied(name, x):
 
 def test_rounding_to_half_without_the_instruction():
     halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
-    ties = (halves + np.append(halves[1:], 65536).astype(np.float32)) / 2
+    ties = (halves + np.float32([*halves[1:], 65536])) / 2
     x = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [1e9, np.inf]])
     x = np.float32([*x, *-x, *[np.nan] * 4])
     with np.errstate(over="ignore"):
