@@ -86,7 +86,7 @@ def describe_test(model: Model, settings: Mapping[str, Any], test: Test, mark_sa
         "backends": backend.name,
         "model_filename": str(source.path).encode(errors="backslashreplace").decode(),
         "model_type": f"{model.runner.architecture.name} {size} {_file_type(source)}",
-        "model_size": sum(tensor.data.nbytes for tensor in source.tensors.values()),
+        "model_size": source.weight_bytes,
         "model_n_params": parameters,
         **DEFAULTS,
         **settings,

@@ -156,6 +156,8 @@ def load(
         )
         backend = open_backend(device, threads, notify)
         on_failure.callback(backend.close)
+        if backend.name == "CPU" and source.weight_bytes > backend.free_bytes():
+            notify("the model is larger than the free memory, so each token will read part of it from disk")
         runner = Runner(load_decoder(source, architecture, backend), backend)
         loaded = Model(source, tokenizer.result(), runner, step_tokens)
         if template.result():

@@ -98,9 +98,9 @@ def load_decoder(source: ModelSource, architecture: Architecture, backend: Backe
             ffn_down=matrix(f"{block}.ffn_down"),
         )
 
-    weight_bytes = sum(tensor.data.nbytes for tensor in source.tensors.values())
-    remedy = "use a smaller model or type" + ("" if backend.name == "CPU" else ", or the CPU (-dev none)")
-    require_memory(backend, weight_bytes, f"the weights of {source.path.name}", remedy)
+    if backend.name != "CPU":  # which leaves in the file whatever does not fit
+        remedy = "use a smaller model or type, or the CPU (-dev none)"
+        require_memory(backend, source.weight_bytes, f"the weights of {source.path.name}", remedy)
     token_embd = matrix("token_embd")
     layers = [layer(f"blk.{index}") for index in range(architecture.layers)]
     output = token_embd if architecture.tied else matrix("output")

@@ -78,6 +78,10 @@ class Fields:
 class ModelSource(Fields):
     tensors: Mapping[str, Tensor] = field(repr=False)
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.data.nbytes for tensor in self.tensors.values())
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         """The tensor of this name, which must have this shape."""
         if name not in self.tensors:

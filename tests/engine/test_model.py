@@ -66,3 +66,18 @@ def test_importing_puna_and_its_commands_loads_nothing_heavy():
     code = "import sys, puna.cli; print(*{'numpy', 'gguf', 'rich', 'tokenizers', 'cupy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
     assert all(getattr(puna, name).__name__ == name for name in puna.__all__)
+
+
+def test_a_model_larger_than_memory_runs_from_its_file_and_says_so(tmp_path, monkeypatch):
+    path = write_tiny(tmp_path / "tiny.gguf")
+
+    def answer(notes):
+        with puna.load(path, device="none", notify=notes.append) as model:
+            generation = model.generate([1, 2, 3], max_tokens=8, sampling=puna.Sampling(seed=1))
+            return list(generation), generation.tokens
+
+    roomy, tight = [], []
+    expected = answer(roomy)
+    monkeypatch.setattr("puna.kernels.cpu.host.available_bytes", lambda: 2 << 20)
+    assert answer(tight) == expected
+    assert not roomy and "larger than the free memory" in tight[0]

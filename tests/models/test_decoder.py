@@ -145,6 +145,7 @@ def test_a_tied_embedding_is_loaded_once(backend):
 
 
 def test_too_little_memory_is_found_before_loading(backend, monkeypatch):
+    monkeypatch.setattr(backend, "name", "CUDA")
     monkeypatch.setattr(backend, "free_bytes", lambda: 2**20)
     monkeypatch.setattr(backend, "load_matrix", None)
     with pytest.raises(OutOfMemoryError, match=r"weights of tiny.gguf: 3 MiB needed, 1 MiB free"):

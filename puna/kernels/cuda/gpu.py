@@ -3,7 +3,7 @@
 import ctypes
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from math import prod
@@ -127,7 +127,7 @@ class Gpu:
 
     def run(self, launches: Sequence[Launch]) -> None:
         """Once a matmul has spread over an empty GPU, each kernel may start while the one before runs."""
-        self._load(launches)
+        self.load({launch.kernel for launch in launches})
         overlap = self.device.dependent_launch and self.device.arch >= 90
         spread = False
         for launch in launches:
@@ -138,7 +138,7 @@ class Gpu:
         """A function that runs `launches`, as one graph."""
         if not self.device.graphs:
             return lambda: self.run(launches)
-        self._load(launches)
+        self.load({launch.kernel for launch in launches})
         self.stream.begin_capture()
         try:
             self.run(launches)
@@ -150,9 +150,10 @@ class Gpu:
         with suppress(IndexError):  # of the compiling threads, only the first finds a listener
             self._to_tell.pop()("compiling GPU kernels (once on this machine)")
 
-    def _load(self, launches: Sequence[Launch]) -> None:
+    def load(self, kernels: Set[Kernel]) -> None:
+        """Make kernels ready to launch, compiling in parallel those that need it."""
         self.enter()
-        if missing := list({launch.kernel.program for launch in launches} - self._modules.keys()):
+        if missing := list({kernel.program for kernel in kernels} - self._modules.keys()):
             with ThreadPoolExecutor(os.cpu_count()) as pool, tempfile.TemporaryDirectory() as folder:
                 cubins = pool.map(
                     lambda program: compile_program(program, self._arch, self._announce), missing
@@ -162,7 +163,7 @@ class Gpu:
                     path.write_bytes(cubin)
                     self._modules[program] = cupy.RawModule(path=str(path))
                     self._modules[program].compile()
-        for kernel in {launch.kernel for launch in launches}:
+        for kernel in kernels:
             if (key := (kernel.program, kernel.name)) not in self._functions:
                 self._functions[key] = self._modules[kernel.program].get_function(kernel.name)
                 # Kernels can share an SM only if they divide its L1 and shared memory alike.

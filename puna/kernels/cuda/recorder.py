@@ -16,7 +16,7 @@ from puna.kernels.cuda.device import Kernel, Plan, Program
 from puna.kernels.cuda.gpu import Array, Gpu, Launch, address
 from puna.kernels.cuda.matmul_plan import FEW_TOKENS, Product, plan_matmul
 from puna.kernels.cuda.matrix import DeviceMatrix, dequantize
-from puna.kernels.cuda.sampler import DeviceSampled
+from puna.kernels.cuda.sampler import DeviceSampled, sampling_kernel
 from puna.kernels.step import Span, StepLayout, StepShape, pack
 
 
@@ -129,6 +129,8 @@ class CudaRecorder:
         )
 
     def finish(self) -> CudaRecord:
+        # Sampling follows, and is compiled beside the rest rather than while an answer is being timed.
+        self._gpu.load({sampling_kernel(self._device, 1), *(launch.kernel for launch in self._launches)})
         run = self._gpu.capture(self._launches)
         return CudaRecord(self._gpu, self._room, self._step, self._launches, run, self._kept)
 

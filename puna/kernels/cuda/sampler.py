@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.kernels.backend import Draw, Rows
-from puna.kernels.cuda.device import Kernel, Program
+from puna.kernels.cuda.device import Device, Kernel, Program
 from puna.kernels.cuda.gpu import Array, Gpu, Launch
 
 _DRAW = struct.Struct("Qfffiii")
@@ -34,6 +34,10 @@ class DeviceSampled:
         return [token if token < self.vocabulary else None for token in self.on_host.tolist()]
 
 
+def sampling_kernel(device: Device, rows: int) -> Kernel:
+    return Kernel(Program.of("sample.cu", device), "sample", (rows, 1, 1), 1024)
+
+
 def sample(gpu: Gpu, logits: Rows, draws: Sequence[Draw]) -> DeviceSampled:
     packed: list[bytes] = []
     biases: list[bytes] = []
@@ -47,7 +51,7 @@ def sample(gpu: Gpu, logits: Rows, draws: Sequence[Draw]) -> DeviceSampled:
     gpu.upload(on_device, settings)
 
     results = gpu.pinned(4 * len(draws)).view(np.int32)
-    kernel = Kernel(Program.of("sample.cu", gpu.device), "sample", (len(draws), 1, 1), 1024)
+    kernel = sampling_kernel(gpu.device, len(draws))
     to_host = ctypes.c_void_p(results.ctypes.data)
     gpu.run([Launch(kernel, (tokens, to_host, logits.memory, logits.stride, logits.width, on_device))])
     drawn = cupy.cuda.Event(disable_timing=True)
