@@ -1,37 +1,36 @@
 """Paged attention with an online softmax.
 
-A page holds, for each KV head, f16 keys as [head_size][position] and then values as [position][head_size], so
-that both products broadcast a scalar against a contiguous vector. A query row is one head of one token; a
-task's rows all use one KV head, and pass over each page while it is in L1.
+A page holds each KV head's keys and then its values. A query row is one head of one token; a task's rows all
+use one KV head, and pass over each page while it is in L1. Scores are in powers of two.
 """
 
-from collections.abc import Sequence
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
 from puna.kernels.cpu.attention_plan import Task, block_tokens
 from puna.kernels.cpu.builder import (
     F32,
-    I16,
     Builder,
     ByteRows,
     FloatRows,
+    Floats,
     IntegerRows,
     Integers,
     Pointer,
     Table,
     Value,
 )
-from puna.kernels.cpu.elementary import LOG2_E, exp2
+from puna.kernels.cpu.cache_pages import Keys, Values
+from puna.kernels.cpu.elementary import LOG2_E, exp2, tanh
 from puna.kernels.cpu.isa import Isa
-from puna.kernels.cpu.memory import LINE_BYTES
+from puna.kernels.formats.cache import CACHE_TYPES, CacheType
 from puna.kernels.step import PAGE_TOKENS
 
 _TILE_ROWS = 6
 _HEADROOM = 8.0
 """A score may pass the row's reference by this many powers of two before the sums are rescaled."""
 _SCORE_STRIDE = 2 * PAGE_TOKENS + 16
-"""Floats. A page of scores, and room for a mask that starts anywhere among them."""
+"""Floats. A page of scores, and room for a mask that starts among them or ends among the next row's."""
 
 
 class Heads(NamedTuple):
@@ -39,6 +38,8 @@ class Heads(NamedTuple):
     share: int
     """Query heads for each KV head."""
     size: int
+    key_type: CacheType = CACHE_TYPES["f16"]
+    value_type: CacheType = CACHE_TYPES["f16"]
 
     @property
     def state_floats(self) -> int:
@@ -53,11 +54,25 @@ class Heads(NamedTuple):
         """Generation has only `share` rows, which the fewest possible tiles divide evenly."""
         return ceil(self.share / ceil(self.share / _TILE_ROWS)) if generating else _TILE_ROWS
 
-    def keys(self, page: Pointer, kv_head: Value) -> Pointer:
-        return page.view(I16) + kv_head * (2 * PAGE_TOKENS * self.size)
+    def in_page(self, isa: Isa, page: Pointer, kv_head: Value) -> tuple[Keys, Values]:
+        keys, values = (PAGE_TOKENS * kind.head_bytes(self.size) for kind in (self.key_type, self.value_type))
+        start = page + kv_head * (keys + values)
+        return (
+            Keys(page.b, isa, self.key_type, self.size, start),
+            Values(page.b, isa, self.value_type, self.size, start + keys),
+        )
 
-    def values(self, page: Pointer, kv_head: Value) -> Pointer:
-        return self.keys(page, kv_head) + PAGE_TOKENS * self.size
+
+class Features(NamedTuple):
+    """As in `Attention`. Slopes and sinks are arguments, so layers that differ in them share a kernel."""
+
+    window: int = 0
+    softcap: float = 0
+    has_slopes: bool = False
+    has_sinks: bool = False
+
+
+_PLAIN = Features()
 
 
 class _State(NamedTuple):
@@ -104,56 +119,46 @@ def append(
 ) -> None:
     """Add to the cache one KV head's keys and values for a task's tokens."""
     task, kv_head = tasks[item // heads.kv_heads], item % heads.kv_heads
-    with b.when(_field(task, "first_page").equals(0)), b.loop(0, _field(task, "tokens")) as index:
+    with b.when(_field(task, "leads") > 0), b.loop(0, _field(task, "tokens")) as index:
         token, position = _field(task, "token") + index, _field(task, "position") + index
         page, slot = cache[pages[_field(task, "table") + position // PAGE_TOKENS]], position % PAGE_TOKENS
         key = qkv[token] + (kv_head + heads.kv_heads * heads.share) * heads.size
         value = key + heads.kv_heads * heads.size
-        with b.loop(0, heads.size, isa.lanes) as at:
-            halves = isa.to_half(_rotate(b, key + at, turns[token] + at, isa.lanes))
-            for lane in range(isa.lanes):
-                heads.keys(page, kv_head)[(at + lane) * PAGE_TOKENS + slot] = halves.lane(lane)
-            heads.values(page, kv_head)[slot * heads.size + at] = isa.to_half((value + at).load(isa.lanes))
+        keys, values = heads.in_page(isa, page, kv_head)
+        keys.write(slot, lambda at, count: _rotate(b, key + at, turns[token] + at, count))
+        values.write(slot, lambda at, count: (value + at).load(count))
 
 
-def _product(
-    b: Builder,
-    isa: Isa,
-    out: Sequence[Pointer],
-    left: Sequence[Pointer],
-    right: Pointer,
-    width: int,
-    columns: Value | int,
-    depth: Value | int,
-    upcoming: Pointer,
-    add: bool,
-) -> None:
-    """out = left @ right[:depth, :columns], for f16 rows of `width`. It prefetches as much of `upcoming`."""
-    most = min(4, (isa.registers - 2) // (len(out) + 1))
-    span = max(n for n in range(1, most + 1) if width % (n * isa.lanes) == 0) * isa.lanes
-    starts = range(0, span, isa.lanes)
-    zero = b.constant(F32[isa.lanes], 0.0)
-    with b.loop(0, columns, span) as column:
-        sums = [
-            [b.variable((row + column + at).load(isa.lanes) if add else zero) for at in starts] for row in out
-        ]
-        with b.loop(0, depth) as k:
-            for at in range(0, span, LINE_BYTES // 2):
-                (upcoming + column * depth + k * span + at).prefetch()
-            vectors = [isa.from_half((right + k * width + column + at).load(isa.lanes)) for at in starts]
-            for row, slots in zip(left, sums, strict=True):
-                for vector, slot in zip(vectors, slots, strict=True):
-                    slot.store(vector.fma(row[k], slot.load()))
-        for row, slots in zip(out, sums, strict=True):
-            for at, slot in zip(starts, slots, strict=True):
-                row[column + at] = slot.load()
+def _visible(features: Features, task: Pointer, position: Value, page_start: Value) -> tuple[Value, Value]:
+    """The first and the end of the slots of a page that a query at `position` sees."""
+    first, end = page_start, (position + 1).max(_field(task, "open_end"))
+    if features.window:
+        first, end = position - (features.window - 1), end.min(position + features.window)
+    return (first - page_start).max(0).min(PAGE_TOKENS), (end - page_start).max(0).min(PAGE_TOKENS)
 
 
-def _soften(b: Builder, isa: Isa, heads: Heads, scores: Pointer, state: _State, visible: Value) -> None:
-    """Turn a row's scores for one page into weights. Only the first `visible` count."""
-    starts = range(0, PAGE_TOKENS, isa.lanes)
-    with b.when(visible < PAGE_TOKENS):
-        scores[visible.max(0)] = b.constant(F32[PAGE_TOKENS], float("-inf"))
+def _adjust(b: Builder, isa: Isa, features: Features, scores: Pointer, slope: Pointer, behind: Value) -> None:
+    """Cap a row's scores and add ALiBi's term. The page starts `behind` positions before the query."""
+    with b.loop(0, PAGE_TOKENS, isa.lanes) as slot:
+        x = (scores + slot).load(isa.lanes)
+        if cap := features.softcap * LOG2_E:
+            x = tanh(x * (1 / cap)) * cap
+        if features.has_slopes:
+            ahead = (slot - behind).to(F32) + b.vector(F32, map(float, range(isa.lanes)))
+            x = ahead.max(-ahead).fma(slope.load() * -LOG2_E, x)
+        scores[slot] = x
+
+
+def _mask(b: Builder, scores: Pointer, first: Value, end: Value) -> None:
+    hidden = b.constant(F32[PAGE_TOKENS], -inf)
+    with b.when(first > 0):
+        scores[first - PAGE_TOKENS] = hidden
+    with b.when(end < PAGE_TOKENS):
+        scores[end] = hidden
+
+
+def _soften(b: Builder, isa: Isa, heads: Heads, scores: Pointer, state: _State) -> None:
+    """Turn a row's scores for one page into weights."""
     highest = scores.load(PAGE_TOKENS).reduce(Value.max)
     with b.when(highest > state.reference[0] + _HEADROOM):
         shrink = exp2(state.reference[0] - highest)
@@ -161,7 +166,7 @@ def _soften(b: Builder, isa: Isa, heads: Heads, scores: Pointer, state: _State, 
         with b.loop(0, heads.size + isa.lanes, isa.lanes) as at:  # the weights follow the values
             state.values[at] = (state.values + at).load(isa.lanes) * shrink
     reference, total = state.reference[0], state.weights.load(isa.lanes)
-    for start in starts:
+    for start in range(0, PAGE_TOKENS, isa.lanes):
         scores[start] = weights = exp2((scores + start).load(isa.lanes) - reference)
         total += weights
     state.weights.store(total)
@@ -173,6 +178,7 @@ def attend(
     heads: Heads,
     scale: float,
     tile_rows: int,
+    features: Features = _PLAIN,
     *,
     item: Value,
     thread: Value,
@@ -184,12 +190,20 @@ def attend(
     pages: Integers,
     scratch: ByteRows,
     parts: ByteRows,
+    slopes: Floats,
+    sinks: Floats,
 ) -> None:
     """One task for one KV head. A task that is part of a block leaves its states in `parts`."""
     task, kv_head = tasks[item // heads.kv_heads], item % heads.kv_heads
     rows, whole = _field(task, "tokens") * heads.share, _field(task, "parts").equals(1)
     block = scratch[thread].choose(whole, parts[_field(task, "part") * heads.kv_heads + kv_head])
-    scores = b.array(F32, tile_rows * _SCORE_STRIDE)
+    scores = b.array(F32, PAGE_TOKENS + tile_rows * _SCORE_STRIDE) + PAGE_TOKENS
+
+    def query_head(row: Value) -> Value:
+        return kv_head * heads.share + row % heads.share
+
+    def position(row: Value) -> Value:
+        return _field(task, "position") + row.min(rows - 1) // heads.share
 
     with b.loop(0, (rows + (tile_rows - 1)) // tile_rows * tile_rows) as row:
         state, real = _State.of(heads, block, row), row.min(rows - 1)
@@ -202,27 +216,30 @@ def attend(
             state.values[at] = b.constant(F32[isa.lanes], 0.0)
         state.weights.store(b.constant(F32[isa.lanes], 0.0))
         state.reference[0] = b.constant(F32, -1e30)
+        if features.has_sinks:
+            with b.when(_field(task, "leads") > 0):
+                state.reference[0] = (sinks[query_head(row)] * LOG2_E).max(-1e30)
+                state.weights[0] = b.constant(F32, 1.0)
 
     table, end_page = pages + _field(task, "table"), _field(task, "end_page")
     with b.loop(_field(task, "first_page"), end_page) as index:
-        page, next_page = cache[table[index]], cache[table[(index + 1).min(end_page - 1)]]
-        keys, values = heads.keys(page, kv_head), heads.values(page, kv_head)
-
-        def visible(row: Value) -> Value:
-            return _field(task, "position") + row.min(rows - 1) // heads.share + 1 - index * PAGE_TOKENS
-
-        with b.loop(0, rows, tile_rows) as first:
-            live = visible(first + (tile_rows - 1)).min(PAGE_TOKENS)
-            states = [_State.of(heads, block, first + r) for r in range(tile_rows)]
+        keys, values = heads.in_page(isa, cache[table[index]], kv_head)
+        next_keys, _ = heads.in_page(isa, cache[table[(index + 1).min(end_page - 1)]], kv_head)
+        page_start = index * PAGE_TOKENS
+        with b.loop(0, rows, tile_rows) as top:
+            first, _end = _visible(features, task, position(top), page_start)
+            _first, end = _visible(features, task, position(top + (tile_rows - 1)), page_start)
+            states = [_State.of(heads, block, top + r) for r in range(tile_rows)]
             weights = [scores + r * _SCORE_STRIDE for r in range(tile_rows)]
-            with b.when(live > 0):
-                queries, sums = [state.query for state in states], [state.values for state in states]
-                _product(b, isa, weights, queries, keys, PAGE_TOKENS, live, heads.size, values, add=False)
-                with b.loop(0, tile_rows) as r:
-                    state = _State.of(heads, block, first + r)
-                    _soften(b, isa, heads, scores + r * _SCORE_STRIDE, state, visible(first + r))
-                next_keys = heads.keys(next_page, kv_head)
-                _product(b, isa, sums, weights, values, heads.size, heads.size, live, next_keys, add=True)
+            with b.when(first < end):
+                keys.score(weights, [state.query for state in states], first, end, upcoming=values)
+                with b.loop(top, top + tile_rows) as row:
+                    own = scores + (row - top) * _SCORE_STRIDE
+                    if features.softcap or features.has_slopes:
+                        _adjust(b, isa, features, own, slopes + query_head(row), position(row) - page_start)
+                    _mask(b, own, *_visible(features, task, position(row), page_start))
+                    _soften(b, isa, heads, own, _State.of(heads, block, row))
+                values.weigh([state.values for state in states], weights, first, end, upcoming=next_keys)
 
     with b.when(whole), b.loop(0, rows) as row:
         _normalize(b, isa, heads, _head(heads, out, task, kv_head, row), _State.of(heads, block, row))

@@ -43,5 +43,13 @@ def log(x: Value) -> Value:
     )
 
 
+def tanh(x: Value) -> Value:
+    """Near 0, where the exponential's form would cancel, it is the Taylor series."""
+    square = x * x
+    near = _polynomial(square, (62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)) * x
+    growth = exp2((x * (2 * LOG2_E)).min(64.0))
+    return (square < 0.09).select(near, (growth - 1.0) / (growth + 1.0))
+
+
 def silu(x: Value) -> Value:
     return x / (exp2((x * -LOG2_E).min(127.0)) + 1.0)

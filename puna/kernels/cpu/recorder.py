@@ -1,6 +1,7 @@
 """Records the decoder's operations as a program for the pool, and replays it."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,13 +9,12 @@ from numpy.typing import NDArray
 from puna.kernels.backend import Attention, Norm, Rows, Sampled
 from puna.kernels.cpu import matmul, tiles
 from puna.kernels.cpu.activations import TOKENS_PER_ITEM, Form, prepare
-from puna.kernels.cpu.attention import Heads, append, attend, merge
+from puna.kernels.cpu.attention import Features, Heads, append, attend, merge
 from puna.kernels.cpu.attention_plan import MOST_PARTS, Task, most_tasks, plan
 from puna.kernels.cpu.compiler import Argument, Compiler, Emitter
 from puna.kernels.cpu.matmul import Finish
 from puna.kernels.cpu.memory import Allocator, Bytes
 from puna.kernels.cpu.pool import Call, Pool, Program
-from puna.kernels.cpu.support import UnsupportedError, check_attention
 from puna.kernels.cpu.weights import Matrix, Part, gather, look_up
 from puna.kernels.step import Span, StepLayout, StepShape, pack
 
@@ -31,8 +31,9 @@ class AttentionInputs:
     """What the attention layers of one geometry need to know about the step."""
 
     def __init__(self, attention: Attention, room: StepShape) -> None:
-        check_attention(attention)
-        self.heads = Heads(attention.kv_heads, attention.heads // attention.kv_heads, attention.head_size)
+        share, types = attention.heads // attention.kv_heads, (attention.key_type, attention.value_type)
+        self.heads = Heads(attention.kv_heads, share, attention.head_size, *types)
+        self._window = attention.window
         self._frequencies = 1j * np.array(attention.frequencies)
         self.turns = np.empty((room.tokens, attention.head_size // 2), np.complex64)
         shape = most_tasks(room, self.heads.share), len(Task._fields)
@@ -40,10 +41,8 @@ class AttentionInputs:
         self.task_count, self.merge_count = np.zeros(1, np.int64), np.zeros(1, np.int64)
 
     def update(self, step: Sequence[Span], positions: NDArray[np.int64]) -> None:
-        if not all(span.causal for span in step):
-            raise UnsupportedError("attention that is not causal")
         self.turns[: len(positions)] = np.exp(positions[:, None] * self._frequencies)
-        tasks, merges = plan(step, self.heads.share)
+        tasks, merges = plan(step, self.heads.share, self._window)
         self.task_count[0], self.merge_count[0] = len(tasks), len(merges)
         self.tasks[: len(tasks)] = tasks
         if merges:
@@ -138,9 +137,10 @@ class CpuRecorder:
         return Call(kernel, items.total, arguments)
 
     def attend(self, out: Rows, qkv: Rows, attention: Attention, cache: Bytes) -> None:
-        if attention not in self._attention:
-            self._attention[attention] = AttentionInputs(attention, self._room)
-        inputs = self._attention[attention]
+        geometry = replace(attention, slopes=(), sinks=())
+        if geometry not in self._attention:
+            self._attention[geometry] = AttentionInputs(geometry, self._room)
+        inputs = self._attention[geometry]
         heads, page_bytes = inputs.heads, attention.page_bytes
         shared: dict[str, Argument] = {
             "out": out.memory,
@@ -150,8 +150,13 @@ class CpuRecorder:
             "pages": self._step[self._layout.pages :],
             "scratch": self._scratch("states", self._pool.threads, heads.block_bytes),
             "parts": self._scratch("parts", MOST_PARTS * heads.kv_heads, heads.block_bytes),
+            "slopes": np.array(attention.slopes, np.float32),
+            "sinks": np.array(attention.sinks, np.float32),
         }
-        attending = attend, heads, attention.scale, heads.tile_rows(self._room.generating)
+        features = Features(
+            attention.window, attention.softcap, bool(attention.slopes), bool(attention.sinks)
+        )
+        attending = attend, heads, attention.scale, heads.tile_rows(self._room.generating), features
         self._add((append, heads), heads.kv_heads, inputs.task_count, tasks=inputs.tasks, **shared)
         self._add(attending, heads.kv_heads, inputs.task_count, tasks=inputs.tasks, **shared)
         self._add((merge, heads), heads.kv_heads, inputs.merge_count, tasks=inputs.merges, **shared)
