@@ -1,5 +1,6 @@
 """Floats to the codes of each cache type and back, by the rules in `formats/cache.py`."""
 
+from collections.abc import Callable
 from math import inf
 
 from puna.kernels.cpu.builder import F32, I8, I16, I32, Pointer, Type, Value
@@ -67,35 +68,34 @@ def load_scales(isa: Isa, kind: CacheType, scales: Pointer) -> Value:
     return isa.from_half(scales.load(isa.lanes)) * _UNITS.get(kind.name, 1.0)
 
 
-def decode(isa: Isa, kind: CacheType, cells: Value, index: int = 0) -> Value:
-    """Code number `index` of each cell, as an f32."""
-    match kind.name:
-        case "f16":
-            return isa.from_half(cells)
-        case "bf16":
-            return (cells.to(I32, signed=False) << 16).view(F32)
-        case "q8_0":
-            return cells.to(I32).to(F32)
-        case "q4_0":
-            return _top_nibbles(cells.to(I32, signed=False) << (28 - 4 * index))
-        case "e4m3":
-            return isa.from_half((cells.to(I16) << 7) & ~0x4000)
-        case "e5m2":
-            return isa.from_half(cells.to(I16, signed=False) << 8)
-    raise AssertionError(kind)
+def decode(isa: Isa, kind: CacheType, start: Pointer, count: int, index: int = 0) -> list[Value]:
+    """Code number `index` of each of `count` cells, as vectors of f32."""
+    starts = range(0, count, isa.lanes)
+    if kind.name in _SMALL_FLOATS:  # widened together, since a register holds twice as many f16
+        wide = start.load(count).to(I16)
+        halves = wide << 8 if kind.name == "e5m2" else (wide << 7) & ~0x4000
+        return [isa.from_half(halves.shuffle(range(at, at + isa.lanes))) for at in starts]
+    convert: Callable[[Value], Value] = {
+        "f16": isa.from_half,
+        "bf16": lambda cells: (cells.to(I32, signed=False) << 16).view(F32),
+        "q8_0": lambda cells: cells.to(I32).to(F32),
+        "q4_0": lambda cells: _top_nibbles(cells.to(I32, signed=False) << (28 - 4 * index)),
+    }[kind.name]
+    return [convert((start + at).load(isa.lanes)) for at in starts]
 
 
-def decode_run(isa: Isa, kind: CacheType, start: Pointer) -> Value:
-    """A vector of consecutive codes."""
+def decode_run(isa: Isa, kind: CacheType, start: Pointer, count: int) -> list[Value]:
+    """`count` consecutive codes, as vectors of f32."""
     if codes_per_cell(kind) == 1:
-        return decode(isa, kind, start.load(isa.lanes))
-    if isa.lanes < 8:
-        words = start.view(I16).load(1).to(I32, signed=False)
-    else:
-        words = start.view(I32).load(isa.lanes // 8)
-    lanes = range(isa.lanes)
-    shifts = start.b.vector(I32, (28 - 4 * (lane % 8) for lane in lanes))
-    return _top_nibbles(words.shuffle(lane // 8 for lane in lanes) << shifts)
+        return decode(isa, kind, start, count)
+    lanes, word = range(isa.lanes), I16 if isa.lanes == 4 else I32
+    per_word = word.bits // 4
+    shifts = start.b.vector(I32, (28 - 4 * (lane % per_word) for lane in lanes))
+    vectors = []
+    for at in range(0, count // 2, isa.lanes // 2):
+        words = (start + at).view(word).load(isa.lanes // per_word).to(I32, signed=False)
+        vectors.append(_top_nibbles(words.shuffle(lane // per_word for lane in lanes) << shifts))
+    return vectors
 
 
 def _top_nibbles(words: Value) -> Value:

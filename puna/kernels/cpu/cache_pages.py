@@ -102,12 +102,12 @@ def _each(rows: Sequence[Pointer], offset: Index) -> list[Pointer]:
 
 
 class Keys(_Sheet):
-    def _row(self, element: Value) -> Pointer:
-        return self._cells + element // self._per_cell * PAGE_TOKENS
+    def _row(self, row: Value) -> Pointer:
+        return self._cells + row * PAGE_TOKENS
 
     def _place(self, slot: Value, element: Value, cells: Value) -> None:
         for lane in range(cells.type.lanes):
-            (self._row(element) + slot)[lane * PAGE_TOKENS] = cells.lane(lane)
+            self._row(element // self._per_cell + lane)[slot] = cells.lane(lane)
 
     def score(
         self, out: Sequence[Pointer], queries: Sequence[Pointer], first: Value, end: Value, upcoming: "Values"
@@ -119,9 +119,8 @@ class Keys(_Sheet):
         def sum_group(slot: Value, group: Value) -> None:
             tile.begin()
             with b.loop(group // self._per_cell, (group + self._group) // self._per_cell) as row:
-                cells = [(self._cells + row * PAGE_TOKENS + slot + at).load(isa.lanes) for at in tile.starts]
                 for index in range(self._per_cell):
-                    vectors = [cache_codes.decode(isa, kind, part, index) for part in cells]
+                    vectors = cache_codes.decode(isa, kind, self._row(row) + slot, tile.span, index)
                     tile.add(_each(queries, row * self._per_cell + index), vectors)
 
         with b.loop(first // tile.span * tile.span, end, tile.span) as slot:
@@ -155,8 +154,7 @@ class Values(_Sheet):
             with b.loop(group, group + self._group, tile.span) as element:
                 tile.begin(_each(out, element))
                 with b.loop(first, end) as slot:
-                    runs = [self._at(slot, element) + at // self._per_cell for at in tile.starts]
-                    vectors = [cache_codes.decode_run(self.isa, self.kind, run) for run in runs]
+                    vectors = cache_codes.decode_run(self.isa, self.kind, self._at(slot, element), tile.span)
                     tile.add(_each(factors, slot), vectors)
                 tile.store(_each(out, element))
 
