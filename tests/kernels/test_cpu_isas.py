@@ -1,5 +1,6 @@
 """The shared kernel tests run on the preferred instruction set. These force each of the others."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import llvmlite.binding as llvm
@@ -78,12 +79,34 @@ def forced(request):
         ("Q6_K", 9, "accumulate"),
         ("Q4_K", 70, "gated"),
         ("Q3_K", 33, "project"),
+        ("IQ4_NL", 1, "project"),
+        ("MXFP4", 33, "accumulate"),
+        ("IQ2_XS", 35, "project"),
         ("F16", 1, "project"),
         ("BF16", 13, "gated"),
     ],
 )
 def test_matmul(forced, name, tokens, operation):
     check(make(forced, operation, name, 211, 512, tokens))
+
+
+@pytest.mark.parametrize("name", ["MXFP4", "NVFP4"])
+def test_every_one_byte_scale(forced, name):
+    format = FORMATS[name]
+    blocks = random_tensor(name, 250, format.block_weights).data.reshape(250, -1).copy()
+    blocks[:, 0] = np.arange(250)  # MXFP4's largest overflow an f32
+    tensor = Tensor(format, (250, format.block_weights), blocks.ravel())
+    np.testing.assert_array_equal(forced.dequantize(forced.load_matrix([tensor])), weights(tensor))
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("IQ1_M", 9), ("Q2_0", 1), ("MXFP4", 1)])
+def test_weights_left_in_their_file_are_reordered_at_each_use(name, tokens):
+    with closing(CpuBackend(threads=2, poison=True, repack_bytes=0)) as backend:
+        product = make(backend, "project", name, 43, 512, tokens)
+        check(product)
+        matrix = backend.load_matrix(product.parts)
+        assert matrix.parts[0].mapped
+        np.testing.assert_allclose(backend.dequantize(matrix), weights(product.parts[0]), rtol=1e-6)
 
 
 @pytest.mark.parametrize("byte", [0x7F, 0x80, 0xFF])
@@ -153,11 +176,12 @@ def test_kernels_compile_for_other_machines(triple, name):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     isa, format, heads = ISAS[name], FORMATS["Q8_0"], Heads(2, 4, 64)
-    tile = choose_tile(isa, format, 512)
+    tile, grid = choose_tile(isa, format, 512), FORMATS["IQ2_XXS"]
     for kernel in [
         (work,),
         (prepare, tile.form(isa, format), 1e-5),
         (multiply, format, tile, False),
+        (multiply, grid, choose_tile(isa, grid, 1), False),
         (append, heads),
         (attend, heads, 0.125, 6),
     ]:

@@ -8,7 +8,6 @@ import pytest
 from puna.engine.pages import pages_for
 from puna.engine.runner import chunked
 from puna.errors import OutOfMemoryError
-from puna.kernels.cpu.support import UnsupportedError
 from puna.kernels.formats import FORMATS
 from puna.kernels.step import Span
 from tests.kernels.harness import same_bits
@@ -70,16 +69,11 @@ def test_logits_match_float64(backend, name, step_tokens):
 
 
 @pytest.mark.parametrize("step_tokens", [150, 1], ids=["whole", "singly"])
-def test_the_other_formats_where_the_backend_has_them(backend, step_tokens):
+def test_the_other_formats(backend, step_tokens):
     others = [name for name in FORMATS if name not in COMMON]
     source = tiny_source(others)
-    try:
-        runner = runner_for(source, backend)
-    except UnsupportedError as error:
-        pytest.xfail(str(error))
-    assert nmse(all_logits(runner, TOKENS, step_tokens), reference_logits(source, TOKENS)) < bound(
-        others, SHAPE
-    )
+    logits = all_logits(runner_for(source, backend), TOKENS, step_tokens)
+    assert nmse(logits, reference_logits(source, TOKENS)) < bound(others, SHAPE)
 
 
 def test_steps_without_logits_still_fill_the_cache(backend):

@@ -7,9 +7,10 @@ are bf16 too. A decoded panel has a vector for each pair of columns, which is th
 from itertools import product
 
 from puna.kernels.cpu.activations import BF16_ROUNDING
-from puna.kernels.cpu.blocks import READERS, panel_block
+from puna.kernels.cpu.blocks import panel_block
 from puna.kernels.cpu.builder import F32, I32, Pointer, Table, Value
 from puna.kernels.cpu.isa import Isa, MatrixUnit
+from puna.kernels.cpu.readers import read
 from puna.kernels.formats import Format
 
 PANELS, TOKENS = 2, 32
@@ -22,7 +23,7 @@ _X, _WEIGHTS = 4, 6  # the first register of each
 def decode(isa: Isa, format: Format, target: Pointer, panel: Pointer, blocks: Value, distance: int) -> None:
     with target.b.loop(0, blocks) as index:
         block = panel_block(isa, format, panel, index)
-        stream = READERS[format.name](block)
+        stream = read(block)
         pairs = target.view(I32[isa.lanes]) + index * (format.block_weights // 2)
         for first in range(0, format.block_weights, format.group):
             block.prefetch(distance, first // format.group, format.block_weights // format.group)

@@ -7,15 +7,14 @@ import numpy as np
 from puna.errors import PunaError
 from puna.kernels.backend import Draw, Floats, Rows
 from puna.kernels.cpu import host, weights
-from puna.kernels.cpu.blocks import READERS
 from puna.kernels.cpu.compiler import Argument, Compiler, host_features
 from puna.kernels.cpu.isa import choose_isa
 from puna.kernels.cpu.limits import measure_limits
 from puna.kernels.cpu.memory import Allocator, Bytes, release_file_pages, spaced
 from puna.kernels.cpu.pool import Call, Pool, Program
+from puna.kernels.cpu.readers import as_held
 from puna.kernels.cpu.recorder import CpuRecorder
 from puna.kernels.cpu.sampling import Drawn, draw_token
-from puna.kernels.cpu.support import UnsupportedError
 from puna.kernels.cpu.weights import Matrix, Part
 from puna.kernels.formats import Tensor
 from puna.kernels.limits import Limits
@@ -62,16 +61,14 @@ class CpuBackend:
         return Matrix(tuple(map(self._load_part, parts)), gated)
 
     def _load_part(self, tensor: Tensor) -> Part:
-        if tensor.format.name not in READERS:
-            raise UnsupportedError(f"{tensor.format.name} weights")
-        (rows, columns), lanes = tensor.shape, self.isa.lanes
+        (rows, columns), lanes, format = tensor.shape, self.isa.lanes, as_held(tensor.format)
         source = tensor.data.reshape(rows, -1)
         if source.size > self._repack_bytes:
-            return Part(tensor.format, rows, columns, source, mapped=True)
+            return Part(format, rows, columns, source, mapped=True)
         self._repack_bytes -= source.size
         count, panel_bytes = -(-rows // lanes), lanes * source.shape[1]
-        part = Part(tensor.format, rows, columns, self._allocator.packed(count, panel_bytes), mapped=False)
-        kernel = self._compiler.kernel(weights.repack, tensor.format)
+        part = Part(format, rows, columns, self._allocator.packed(count, panel_bytes), mapped=False)
+        kernel = self._compiler.kernel(weights.repack, format)
         whole: dict[str, Argument] = {"out": part.data, "source": source, "rows": rows, "blocks": part.blocks}
         at_once = max(1, _REPACK_BYTES_AT_ONCE // panel_bytes)
         for first in range(0, count, at_once):

@@ -1,20 +1,21 @@
-"""How to read a block of each weight format, for one row or for a vector of rows at once."""
+"""How to read a block, for one row or for a vector of rows at once, and the formats that need no table."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 
-from puna.kernels.cpu.builder import F32, I16, I32, Pointer, Value
+from puna.kernels.cpu.builder import F32, I8, I16, I32, Pointer, Type, Value
 from puna.kernels.cpu.isa import Isa
 from puna.kernels.cpu.memory import LINE_BYTES
 from puna.kernels.formats import Format
 
 
 def fields(format: Format) -> list[tuple[int, int]]:
-    """A block cut into (offset, size) pieces: 32-bit words, and one f16 if two bytes are left over."""
+    """A block cut into (offset, size) pieces: 32-bit words, and the scale if bytes are left over."""
     size, odd = format.block_bytes, format.block_bytes % 4
     half_first = format.block_weights <= 32
     words = [(offset + odd * half_first, 4) for offset in range(0, size - odd, 4)]
-    return words + ([(0 if half_first else size - 2, 2)] if odd else [])
+    return words + ([(0 if half_first else size - odd, odd)] if odd else [])
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,19 @@ class Block:
     only: Value | None = None
     """Read just this row, into a vector of one lane."""
 
-    def _load(self, offset: int, size: int) -> Value:
-        field = (self.start + offset * self.rows).view(I32 if size == 4 else I16)
+    def field(self, offset: int, size: int) -> Pointer:
+        return (self.start + offset * self.rows).view(Type(False, 8 * size))
+
+    def load(self, offset: int, size: int) -> Value:
+        field = self.field(offset, size)
         return field.load(self.rows) if self.only is None else (field + self.only).load(1)
 
     def word(self, offset: int) -> Value:
-        return self._load(offset, 4)
+        return self.load(offset, 4)
 
     def half_bits(self, offset: int) -> Value:
         if (offset, 2) in fields(self.format):
-            return self._load(offset, 2)
+            return self.load(offset, 2)
         return (self.word(offset // 4 * 4) >> offset % 4 * 8).to(I16)
 
     def half(self, offset: int) -> Value:
@@ -45,9 +49,15 @@ class Block:
 
     def bits(self, offset: int, first: int, count: int, to: int = 0) -> Value:
         """From each of four bytes, `count` bits from bit `first` up, moved to bit `to`."""
-        word = self.word(offset)
-        moved = word >> first - to if first >= to else word << to - first
-        return moved & ((1 << count) - 1 << to) * 0x01010101
+        return self.word(offset).moved(first, to) & ((1 << count) - 1 << to) * 0x01010101
+
+    def number(self, first: int, count: int) -> Value:
+        """`count` bits from the block's bit `first` up."""
+        index, shift = divmod(first, 32)
+        bits = self.word(4 * index) >> shift
+        if shift + count > 32:
+            bits |= self.word(4 * index + 4) << 32 - shift
+        return bits & (1 << count) - 1
 
     def prefetch(self, distance: int, part: int = 0, parts: int = 1) -> None:
         """Ask for one of `parts` shares of the block's worth of bytes that lies `distance` ahead, if any."""
@@ -71,23 +81,23 @@ def _byte(word: Value, index: int) -> Value:
     return (word >> 8 * index) & 0xFF
 
 
-def _nibbles(block: Block, offset: int) -> Stream:
-    return (block.bits(offset + at, first, 4) for first in (0, 4) for at in range(0, 16, 4))
+def nibbles(block: Block, offset: int, size: int = 16) -> Stream:
+    return (block.bits(offset + at, first, 4) for first in (0, 4) for at in range(0, size, 4))
 
 
 def _five_bits(block: Block, offset: int) -> Stream:
-    for i, low in enumerate(_nibbles(block, offset + 4)):
+    for i, low in enumerate(nibbles(block, offset + 4)):
         # The product copies bits 0 to 3 to bit 4 of bytes 0 to 3.
         yield low | ((block.word(offset) >> 4 * i) & 0xF) * 0x02040810 & 0x10101010
 
 
 def _q4_0(block: Block) -> Stream:
-    yield from _nibbles(block, 2)
+    yield from nibbles(block, 2)
     yield block.half(0)
 
 
 def _q4_1(block: Block) -> Stream:
-    yield from _nibbles(block, 4)
+    yield from nibbles(block, 4)
     yield from (block.half(0), -block.half(2))
 
 
@@ -158,6 +168,50 @@ def _q6_k(block: Block) -> Stream:
         yield scale * 2.0**-24 * signed_byte.to(F32)
 
 
+def _tq2_0(block: Block) -> Stream:
+    scale = block.half(64)
+    for g in range(8):
+        yield from (block.bits(g // 4 * 32 + at, g % 4 * 2, 2) for at in range(0, 32, 4))
+        yield scale
+
+
+def _ternary_digits(block: Block, offset: int, size: int, digits: int) -> Stream:
+    """A byte is a fraction in base 3. Its third of the range is the first digit, and tripling drops that."""
+    # Less 128, which tripling preserves, so that signed comparisons serve.
+    fractions = [(block.word(at) ^ 0x80808080).view(I8) for at in range(offset, offset + size, 4)]
+    for digit in range(digits):
+        for i, fraction in enumerate(fractions):
+            if digit:
+                fractions[i] = fraction = block.isa.tripled(fraction)
+            yield (-(fraction > -43).to(I8) - (fraction > 42).to(I8)).view(I32)
+
+
+def _tq1_0(block: Block) -> Stream:
+    scale, runs = block.half(52), ((0, 32, 5), (32, 16, 5), (48, 4, 4))
+    codes = (word for run in runs for word in _ternary_digits(block, *run))
+    for _ in range(8):
+        yield from (next(codes) for _ in range(8))
+        yield scale
+
+
+def strided_order(format: Format) -> list[int]:
+    """For Q1_0 and Q2_0: neighbours go from one byte to the four of a word, and the scale goes last."""
+    width = format.bits
+    codes = [
+        16 + 32 * word + (4 * place + byte) * width + bit
+        for word, byte, place, bit in product(range(4), range(4), range(8 // width), range(width))
+    ]
+    return [*codes, *range(16)]
+
+
+def _strided(block: Block) -> Stream:
+    width, scale = block.format.bits, block.half(16)
+    for group in range(0, 16, 4 * width):
+        for at, first in product(range(group, group + 4 * width, 4), range(0, 8, width)):
+            yield block.bits(at, first, width)
+        yield from (scale * 2.0, scale) if block.format.has_minimum else (scale,)
+
+
 READERS: dict[str, Callable[[Block], Stream]] = {
     "F32": lambda block: iter([block.word(0).view(F32)]),
     "F16": lambda block: iter([block.half(0)]),
@@ -172,5 +226,9 @@ READERS: dict[str, Callable[[Block], Stream]] = {
     "Q4_K": _q4_k,
     "Q5_K": _q5_k,
     "Q6_K": _q6_k,
+    "TQ1_0": _tq1_0,
+    "TQ2_0": _tq2_0,
+    "Q1_0": _strided,
+    "Q2_0": _strided,
 }
 """A block of a float format yields just its one weight."""

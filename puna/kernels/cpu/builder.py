@@ -4,7 +4,7 @@ Python runs while the kernel is being built: its `for` unrolls and its `if` spec
 `Builder.when` are their counterparts in the running kernel.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeAlias
@@ -108,10 +108,17 @@ class Value:
         type = element[self.type.lanes * self.type.bits // element.bits]
         return Value(self.b, type, self.b.ir.bitcast(self.llvm, type.llvm))
 
+    def moved(self, bit: int, to: int) -> "Value":
+        """Shifted whichever way takes `bit` there."""
+        return self >> bit - to if bit >= to else self << to - bit
+
     def shuffle(self, lanes: Iterable[int]) -> "Value":
         order = self.b.vector(I32, lanes)
         shuffled = self.b.ir.shuffle_vector(self.llvm, self.llvm, order.llvm)
         return Value(self.b, self.type[order.type.lanes], shuffled)
+
+    def with_lane(self, index: int, value: "Value") -> "Value":
+        return replace(self, llvm=self.b.ir.insert_element(self.llvm, value.llvm, I32.llvm(index)))
 
     def lane(self, index: int) -> "Value":
         return Value(self.b, self.type[0], self.b.ir.extract_element(self.llvm, I32.llvm(index)))
@@ -192,6 +199,20 @@ class Pointer:
         assert value.type[0] == self.element[0]
         self.b.ir.store(value.llvm, self.llvm, align=1)
 
+    def gather(self, offsets: Value) -> Value:
+        """An element for each lane of `offsets`."""
+        b, lanes = self.b, offsets.type.lanes
+        addresses, type = self + offsets, self.element[lanes]
+        addresses.llvm.type = ir.VectorType(ir.PointerType(), lanes)
+        alignment, every = b.constant(I32, 1), b.constant(BOOL[lanes], 1)
+        name = f"llvm.masked.gather.{type}.v{lanes}p0"
+        return b.call(name, type, addresses, alignment, every, b.constant(type, 0))
+
+    def disguised(self) -> "Pointer":
+        """The same address. LLVM cannot tell, so what was stored there is really loaded again."""
+        signature = ir.FunctionType(ir.PointerType(), [ir.PointerType()])
+        return replace(self, llvm=self.b.ir.asm(signature, "", "=r,0", [self.llvm], False))
+
     def prefetch(self) -> None:
         """Start to fetch the cache line. The address need not be valid."""
         read, keep, data = (self.b.constant(I32, flag) for flag in (0, 3, 1))
@@ -250,6 +271,15 @@ class Builder:
             slot = self.ir.alloca(ir.ArrayType(element.llvm, count))
         slot.type, slot.align = ir.PointerType(), 64
         return Pointer(self, element, slot)
+
+    def table(self, name: str, words: Sequence[int]) -> Pointer:
+        """Constants, of which a kernel has one copy for each name."""
+        if name not in self.ir.module.globals:
+            type = ir.ArrayType(I32.llvm, len(words))
+            data = ir.GlobalVariable(self.ir.module, type, name)
+            data.initializer, data.global_constant, data.linkage = type(list(words)), True, "private"
+            data.type = ir.PointerType()
+        return Pointer(self, I32, self.ir.module.globals[name])
 
     def variable(self, initial: Value) -> Pointer:
         slot = self.array(initial.type, 1)

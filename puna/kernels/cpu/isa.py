@@ -1,11 +1,11 @@
 """Instruction sets: all that differs between one processor's kernels and another's."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from puna.errors import PunaError
-from puna.kernels.cpu.builder import F16, F32, I8, I16, I32, Builder, Pointer, Value
+from puna.kernels.cpu.builder import F16, F32, I8, I16, I32, I64, Builder, Pointer, Value
 
 
 class Dot:
@@ -95,6 +95,13 @@ class MatrixUnit:
         self.b.call("llvm.x86.tilerelease", None)
 
 
+_BYTE_SHUFFLES = (
+    ("avx512bw", "llvm.x86.avx512.pshuf.b.512"),
+    ("avx2", "llvm.x86.avx2.pshuf.b"),
+    ("neon", "llvm.aarch64.neon.tbl1.v16i8"),
+)
+
+
 @dataclass(frozen=True)
 class Isa:
     name: str
@@ -107,6 +114,39 @@ class Isa:
     has_halves: bool = True
     """The processor converts between f16 and f32."""
     matrix_unit: type[MatrixUnit] | None = None
+
+    def tripled(self, bytes: Value) -> Value:
+        """By two additions. Left to itself LLVM merges triplings, and x86 cannot multiply bytes."""
+        doubled, whole = bytes + bytes, self.features and bytes.type.lanes == 4 * self.lanes
+        return (doubled.pinned() if whole else doubled) + bytes
+
+    def look_up_bytes(self, levels: Sequence[int], words: Value) -> Value:
+        """Replace each byte, which is below 16, by the level that it names."""
+        b, lanes = words.b, words.type.lanes
+        if lanes < self.lanes:
+            return self.look_up_bytes(levels, words.shuffle([0] * self.lanes)).shuffle([0])
+        indices = words.view(I8)
+        if name := next((name for feature, name in _BYTE_SHUFFLES if feature in self.features), None):
+            return b.call(name, indices.type, b.vector(I8, [*levels] * (lanes // 4)), indices).view(I32)
+        choices = [b.constant(indices.type, level) for level in levels]
+        for bit in 1, 2, 4, 8:
+            clear = (indices & bit).equals(0)
+            choices = [clear.select(*choices[at : at + 2]) for at in range(0, len(choices), 2)]
+        return choices[0].view(I32)
+
+    def gather_pairs(self, table: Pointer, pairs: Value) -> Iterator[Value]:
+        """The words that the low halves of `pairs` name, and then those that the high halves do."""
+        b, lanes = pairs.b, pairs.type.lanes
+        if "avx512f" in self.features or not self.features or lanes == 1:
+            yield from (table.gather(half) for half in (pairs & 0xFFFF, pairs >> 16))
+            return
+        # Loading an index costs less than moving it out of a vector, and AVX2's gather is often slower still.
+        slot = b.variable(pairs).view(I16).disguised()
+        for half in 0, 1:
+            words = b.constant(pairs.type, 0)
+            for lane in range(lanes):
+                words = words.with_lane(lane, table[slot[2 * lane + half].to(I64, signed=False)])
+            yield words
 
     def from_half(self, bits: Value) -> Value:
         if self.has_halves:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from itertools import product
 
 from puna.kernels.cpu.activations import PACKET_COLUMNS, Form, Packet
-from puna.kernels.cpu.blocks import READERS, Block, Stream, panel_block
+from puna.kernels.cpu.blocks import Block, Stream, panel_block
 from puna.kernels.cpu.builder import F32, I32, Pointer, Table, Value
 from puna.kernels.cpu.isa import Isa
+from puna.kernels.cpu.readers import read
 from puna.kernels.cpu.tiles import Method, Tile
 from puna.kernels.formats import Format
 
@@ -28,7 +29,7 @@ def _stream(block: Block) -> Stream:
     if format.name == _DECODED:
         yield from (block.word(offset) for offset in range(0, format.block_bytes, 4))
         return
-    for value in READERS[format.name](block):
+    for value in read(block):
         if not format.zero:
             yield value
         elif not _has_minimum(block.isa, format):

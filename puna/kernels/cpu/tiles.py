@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from puna.kernels.cpu import amx
 from puna.kernels.cpu.activations import Form
+from puna.kernels.cpu.grids import GRIDS
 from puna.kernels.cpu.isa import Isa
 from puna.kernels.cpu.memory import round_up
 from puna.kernels.formats import Format
@@ -57,6 +58,8 @@ def choose_tile(isa: Isa, format: Format, tokens: int) -> Tile:
         shape = (3, 4) if roomy else (3, 3) if format.bits == 8 else (2, 4)
         return Tile(Method.DECODE_AND_SWEEP, *shape, prefetch_bytes=2048)
     tokens = min(tokens, 4)
+    if format.name in GRIDS:  # look-ups set the pace, and a second panel would only double the code
+        return Tile(Method.STREAM, 1, tokens, 2048)
     if isa.lanes == 16:
         panels = 1 if format.quantized and tokens == 1 else 2
         return Tile(Method.STREAM, panels, tokens, 8192 // panels)

@@ -4,13 +4,15 @@ A panel is as many rows as a vector has lanes, with their blocks interleaved fie
 That adds no bytes, and one load fetches the same field of every row. The last row repeats to fill its panel.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
-from puna.kernels.cpu.blocks import READERS, Block, fields
+from puna.kernels.cpu.blocks import Block, fields, panel_block
 from puna.kernels.cpu.builder import (
     F32,
     I8,
-    I16,
     I32,
     Builder,
     ByteRows,
@@ -22,6 +24,7 @@ from puna.kernels.cpu.builder import (
 )
 from puna.kernels.cpu.isa import Isa
 from puna.kernels.cpu.memory import Bytes
+from puna.kernels.cpu.readers import bit_order, read
 from puna.kernels.formats import Format
 
 
@@ -46,6 +49,19 @@ class Matrix:
     gated: bool
 
 
+def _reorder(source: Block, target: Block, order: Sequence[int]) -> None:
+    """Bit i of `target` becomes bit order[i] of `source`, which may be the same block."""
+    pieces = fields(source.format)
+    words = {offset: source.load(offset, size).to(I32, signed=False) for offset, size in pieces}
+    for offset, size in pieces:
+        masks: dict[tuple[int, int], int] = defaultdict(int)  # bits that travel together
+        for bit, origin in enumerate(order[8 * offset : 8 * (offset + size)]):
+            masks[origin // 32 * 4, origin % 32 - bit] |= 1 << bit
+        word = reduce(Value.__or__, (words[at].moved(by, 0) & mask for (at, by), mask in masks.items()))
+        field = target.field(offset, size)
+        field.store(word.to(field.element))
+
+
 def interleave(
     b: Builder,
     isa: Isa,
@@ -57,15 +73,17 @@ def interleave(
     blocks: Value,
 ) -> None:
     """Fill `panel` from the rows of `source` that start at `first`."""
-    with b.loop(0, blocks) as block:
-        at = block * format.block_bytes
+    with b.loop(0, blocks) as index:
+        at, block = index * format.block_bytes, panel_block(isa, format, panel, index)
         with b.loop(0, isa.lanes) as lane:
             row = source[(first + lane).min(rows - 1)] + at
             for offset in range(0, format.block_bytes, 64):
                 (row + source.stride_bytes * isa.lanes + offset).prefetch()
             for offset, size in fields(format):
-                element = I32 if size == 4 else I16
-                (panel + (at + offset) * isa.lanes).view(element)[lane] = (row + offset).view(element).load()
+                field = block.field(offset, size)
+                field[lane] = (row + offset).view(field.element).load()
+        if order := bit_order(format):
+            _reorder(block, block, order)
 
 
 def repack(
@@ -104,8 +122,11 @@ def look_up(
     panel, lane = weights[ids[item] // rows], ids[item] % rows
     with b.loop(0, blocks) as index:
         block = Block(isa, format, panel + index * (format.block_bytes * rows), rows, only=lane)
+        if mapped and (order := bit_order(format)):
+            stored, block = block, Block(isa, format, b.array(I8, format.block_bytes), rows)
+            _reorder(stored, block, order)
         target = out[item] + index * format.block_weights
-        stream = READERS[format.name](block)
+        stream = read(block)
         if not format.quantized:
             target.store(next(stream))
             return
