@@ -99,7 +99,7 @@ class Layout:
     def __init__(self, name: str) -> None:
         format, grid = FORMATS[name], GRIDS[name]
         values = lookup_table(format.table)
-        self.width = values.shape[1]
+        self.width: int = values.shape[1]
         self.indices = _WEIGHTS // self.width
         self.high_bits, self.sign_bits = len(grid.index(0)) - 8, len(grid.signs(0))
         self.factor_bits = len(grid.factor(0))
@@ -140,13 +140,14 @@ layout = cache(Layout)
 
 
 def _rows(block: Block, plan: Layout) -> Stream:
-    table = block.start.b.table(block.format.name, plan.rows)
+    pairs = []
     for pair in range(plan.indices // 2):
         indices = block.word(pair // 2 * 4) >> pair % 2 * 8 & 0x00FF00FF
         if plan.high_bits:
             word, first = divmod(plan.high_at(pair), 32)
             indices |= block.word(4 * word).moved(first, 8) & ((1 << plan.high_bits) - 1) * 0x01000100
-        yield from block.isa.gather_pairs(table, indices)
+        pairs.append(indices)
+    return block.isa.gather_pairs(block.start.b.table(block.format.name, plan.rows), pairs)
 
 
 def _complete(signs: Value) -> Value:

@@ -134,19 +134,25 @@ class Isa:
             choices = [clear.select(*choices[at : at + 2]) for at in range(0, len(choices), 2)]
         return choices[0].view(I32)
 
-    def gather_pairs(self, table: Pointer, pairs: Value) -> Iterator[Value]:
-        """The words that the low halves of `pairs` name, and then those that the high halves do."""
-        b, lanes = pairs.b, pairs.type.lanes
-        if "avx512f" in self.features or not self.features or lanes == 1:
-            yield from (table.gather(half) for half in (pairs & 0xFFFF, pairs >> 16))
+    def gather_pairs(self, table: Pointer, pairs: Sequence[Value]) -> Iterator[Value]:
+        """For each vector, the words that its lanes' low halves name, and then those that the high do."""
+        b, type = table.b, pairs[0].type
+        if "avx512f" in self.features or not self.features or type.lanes == 1:
+            yield from (table.gather(half) for pair in pairs for half in (pair & 0xFFFF, pair >> 16))
             return
-        # Loading an index costs less than moving it out of a vector, and AVX2's gather is often slower still.
-        slot = b.variable(pairs).view(I16).disguised()
-        for half in 0, 1:
-            words = b.constant(pairs.type, 0)
-            for lane in range(lanes):
-                words = words.with_lane(lane, table[slot[2 * lane + half].to(I64, signed=False)])
-            yield words
+        # On Zen 3, AVX2's gather takes twice as long as a load for each lane. The indices are stored first,
+        # since a load of part of a recent store has to wait.
+        slots = b.array(type, len(pairs))
+        for at, pair in enumerate(pairs):
+            slots[at] = pair
+        stored = slots.view(I32).disguised()
+        for first in range(0, len(pairs) * type.lanes, type.lanes):
+            both = [stored[first + lane].to(I64, signed=False) for lane in range(type.lanes)]
+            for shift in 0, 16:
+                words = b.constant(type, 0)
+                for lane, indices in enumerate(both):
+                    words = words.with_lane(lane, table[indices >> shift & 0xFFFF])
+                yield words
 
     def from_half(self, bits: Value) -> Value:
         if self.has_halves:

@@ -11,7 +11,9 @@ from puna.kernels.cpu.memory import round_up
 from puna.kernels.formats import Format
 
 _FEW_TOKENS = 8
-"""Up to this many, or twice as many for plain bytes, decoding in registers beats a trip through scratch."""
+"""Up to this many, or twice as many for 8-bit codes, decoding in registers beats a trip through scratch."""
+_FEW_GRID_TOKENS = 2
+"""The same for grids, whose look-ups leave few registers for sums."""
 _STREAMED_BYTES = 1 << 20
 """An item's weights: long enough for the prefetchers to reach their stride, and no longer."""
 _SWEPT_BYTES = 1 << 20
@@ -49,8 +51,8 @@ class Items(NamedTuple):
 
 
 def choose_tile(isa: Isa, format: Format, tokens: int) -> Tile:
-    roomy = isa.registers > 16
-    if tokens > (2 * _FEW_TOKENS if format.bits == 8 else _FEW_TOKENS):
+    roomy, grid = isa.registers > 16, format.name in GRIDS
+    if tokens > (_FEW_GRID_TOKENS if grid else 2 * _FEW_TOKENS if format.bits == 8 else _FEW_TOKENS):
         if not format.quantized:
             return Tile(Method.SWEEP, 4 if roomy else 2, 6)
         if isa.matrix_unit and tokens >= amx.TOKENS:
@@ -58,7 +60,7 @@ def choose_tile(isa: Isa, format: Format, tokens: int) -> Tile:
         shape = (3, 4) if roomy else (3, 3) if format.bits == 8 else (2, 4)
         return Tile(Method.DECODE_AND_SWEEP, *shape, prefetch_bytes=2048)
     tokens = min(tokens, 4)
-    if format.name in GRIDS:  # look-ups set the pace, and a second panel would only double the code
+    if grid:  # look-ups set the pace, and a second panel would only double the code
         return Tile(Method.STREAM, 1, tokens, 2048)
     if isa.lanes == 16:
         panels = 1 if format.quantized and tokens == 1 else 2

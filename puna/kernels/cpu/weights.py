@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from operator import or_
 
 from puna.kernels.cpu.blocks import Block, fields, panel_block
 from puna.kernels.cpu.builder import (
@@ -57,7 +58,7 @@ def _reorder(source: Block, target: Block, order: Sequence[int]) -> None:
         masks: dict[tuple[int, int], int] = defaultdict(int)  # bits that travel together
         for bit, origin in enumerate(order[8 * offset : 8 * (offset + size)]):
             masks[origin // 32 * 4, origin % 32 - bit] |= 1 << bit
-        word = reduce(Value.__or__, (words[at].moved(by, 0) & mask for (at, by), mask in masks.items()))
+        word = reduce(or_, (words[at].moved(by, 0) & mask for (at, by), mask in masks.items()))
         field = target.field(offset, size)
         field.store(word.to(field.element))
 
