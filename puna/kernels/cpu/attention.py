@@ -29,6 +29,8 @@ from puna.kernels.step import PAGE_TOKENS
 _TILE_ROWS = 6
 _HEADROOM = 8.0
 """A score may pass the row's reference by this many powers of two before the sums are rescaled."""
+_LINES_AHEAD = 6
+"""Cache lines of the next keys to fetch during a row's softmax, when memory would otherwise be idle."""
 _SCORE_STRIDE = 2 * PAGE_TOKENS + 16
 """Floats. A page of scores, and room for a mask that starts among them or ends among the next row's."""
 
@@ -234,6 +236,8 @@ def attend(
             with b.when(first < end):
                 keys.score(weights, [state.query for state in states], first, end, upcoming=values)
                 with b.loop(top, top + tile_rows) as row:
+                    with b.when(top.equals(0)):
+                        next_keys.prefetch(row * _LINES_AHEAD, _LINES_AHEAD)
                     own = scores + (row - top) * _SCORE_STRIDE
                     if features.softcap or features.has_slopes:
                         _adjust(b, isa, features, own, slopes + query_head(row), position(row) - page_start)

@@ -45,6 +45,10 @@ class _Sheet:
         scales = self.start.view(I8) + PAGE_TOKENS * self.size * self.kind.bits // 8
         return scales.view(I16) + element // self._group * PAGE_TOKENS
 
+    def prefetch(self, first_line: Value, lines: int) -> None:
+        for line in range(lines):
+            (self.start.view(I8) + (first_line + line) * LINE_BYTES).prefetch()
+
     def write(self, slot: Value, read: Callable[[Value, int], Value]) -> None:
         """Fill one position with the floats that `read(first, count)` gives. No other shares its bytes."""
         count = self._group if self.kind.peak else self.isa.lanes
