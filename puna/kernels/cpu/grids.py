@@ -99,8 +99,8 @@ class Layout:
     def __init__(self, name: str) -> None:
         format, grid = FORMATS[name], GRIDS[name]
         values = lookup_table(format.table)
-        self.width: int = values.shape[1]
-        self.indices = _WEIGHTS // self.width
+        self.width = values.shape[1]
+        self.indices: int = _WEIGHTS // self.width
         self.high_bits, self.sign_bits = len(grid.index(0)) - 8, len(grid.signs(0))
         self.factor_bits = len(grid.factor(0))
 
