@@ -32,7 +32,7 @@ _FROM_POOL = ("item", "thread")
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 _REQUEST_AMX = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.with_name("step.py")]
+_SOURCES = sorted(path for path in Path(__file__).parent.parent.rglob("*.py") if path.parent.name != "cuda")
 _SOURCE_DIGEST = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()
 """Taken on import, so that an upgrade under a running process does not label its old kernels as new."""
 
