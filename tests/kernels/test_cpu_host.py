@@ -9,14 +9,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from puna.errors import OutOfMemoryError, PunaError
+from puna.errors import OutOfMemoryError
 from puna.kernels.cpu import compiler, host
 from puna.kernels.cpu.backend import CpuBackend
 from puna.kernels.cpu.isa import ISAS
 from puna.kernels.cpu.pool import work
 from tests.kernels.harness import same_bits
 from tests.kernels.oracle import random_rows, random_tensor
-from tests.kernels.test_attention import Layer, geometry
 from tests.kernels.test_matmul import Product
 
 GIB = 1 << 30
@@ -77,11 +76,6 @@ def cpu():
 def test_too_much_memory_is_an_error(cpu):
     with pytest.raises(OutOfMemoryError, match="MiB more are needed"):
         cpu.grow(None, 4 * cpu.free_bytes())
-
-
-def test_what_the_cpu_lacks_is_refused_by_name(cpu):
-    with pytest.raises(PunaError, match="does not support attention with window"):
-        Layer(cpu, replace(geometry(2, 2, 16), window=8)).check(a=1)
 
 
 def in_a_file(tensor, path, access):

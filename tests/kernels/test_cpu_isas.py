@@ -190,6 +190,7 @@ def test_kernels_compile_for_other_machines(triple, name):
 
 def test_the_fastest_instruction_set_is_chosen():
     avx2 = {"avx2", "fma", "f16c"}
+    assert choose_isa(ISAS["amx"].features).name == "amx"
     assert choose_isa(set(ISAS["avx512-vnni"].features) | {"avxvnni"}).name == "avx512-vnni"
     assert choose_isa(avx2 | {"avx512f", "avx512bw"}).name == "avx2"
     assert choose_isa(avx2 | {"avxvnni"}).name == "avx-vnni"

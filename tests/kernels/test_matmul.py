@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from puna.kernels.backend import Norm
+from puna.kernels.cpu import amx
+from puna.kernels.cuda.matmul_plan import FEW_TOKENS
 from puna.kernels.formats import FORMATS
 from tests.kernels.harness import fill, prompt, record, room_for, same_bits, upload
 from tests.kernels.oracle import nmse, random_rows, random_tensor, rms_norm, silu, weights
@@ -9,6 +11,7 @@ from tests.kernels.oracle import nmse, random_rows, random_tensor, rms_norm, sil
 OPERATIONS = ["project", "gated", "accumulate"]
 TOKEN_COUNTS = [1, 2, 3, 5, 8, 9, 17, 63, 129, 300]
 EPSILON = 1e-5
+BOUNDS = {"f16": 1e-5, "bf16": 5e-5, "int8": 2e-4}
 
 
 class Product:
@@ -47,7 +50,14 @@ class Product:
 
     @property
     def bound(self):
-        return 2e-4 if any(part.format.quantized for part in self.parts) else 1e-5
+        """By the type of the activations."""
+        if not any(part.format.quantized for part in self.parts):
+            return BOUNDS["f16"]
+        if self.backend.name == "CUDA":
+            return BOUNDS[
+                "f16" if self.backend.gpu.device.has_wgmma and self.x.count > FEW_TOKENS else "int8"
+            ]
+        return BOUNDS["bf16" if self.backend.isa.matrix_unit and self.x.count >= amx.TOKENS else "int8"]
 
 
 def make(backend, operation, name, rows, columns, tokens):

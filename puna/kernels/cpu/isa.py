@@ -179,15 +179,15 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 ISAS = {
     isa.name: isa
     for isa in (
+        Isa("amx", (*_AVX512, "amx-tile", "amx-bf16"), 16, 32, VnniDot, matrix_unit=MatrixUnit),
         Isa("avx512-vnni", _AVX512, 16, 32, VnniDot),
         Isa("avx-vnni", (*_AVX2, "avxvnni"), 8, 16, VnniDot),
         Isa("avx2", _AVX2, 8, 16, Avx2Dot),
         Isa("arm-dotprod", ("neon", "dotprod"), 4, 32, ArmDot),
         Isa("generic", (), 4, 16, Dot, has_halves=False),
-        Isa("amx", (*_AVX512, "amx-tile", "amx-bf16"), 16, 32, VnniDot, matrix_unit=MatrixUnit),
     )
 }
-"""In order of preference. Every processor runs the generic form, so any after it is used only by name."""
+"""In order of preference. Every processor runs the generic form."""
 
 
 def choose_isa(features: Collection[str], name: str | None = None) -> Isa:
