@@ -4,6 +4,7 @@ from itertools import cycle
 
 import pytest
 
+from puna.errors import PunaError
 from puna.kernels.backend import Attention
 from puna.kernels.cuda.attention_plan import plan_attention
 from puna.kernels.cuda.device import KNOWN_DEVICES, Program
@@ -53,3 +54,9 @@ def test_each_cache_type(name, device):
     assert_compiles(
         device, plan_attention(device, StepShape(512, 1, 1, 1, False), attention).plan.kernels[-1].program
     )
+
+
+def test_blackwell_is_refused_by_cuda_12(monkeypatch):
+    monkeypatch.setattr(compiler, "_toolchain", lambda: ([12, 9], ""))
+    with pytest.raises(PunaError, match="Blackwell GPU needs CUDA 13"):
+        compiler.compile_program(Program.of("select.cu", KNOWN_DEVICES["RTX 5090"]), 120)

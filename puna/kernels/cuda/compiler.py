@@ -17,6 +17,9 @@ SOURCES = Path(__file__).parent
 
 def compile_program(program: Program, arch: int, announce: Callable[[], None] = lambda: None) -> bytes:
     """The cubin for compute capability `arch`. `announce` is called if it is not in the cache."""
+    version, sources = _toolchain()
+    if arch >= 100 and version[0] < 13:  # which crashes on these kernels
+        raise PunaError("a Blackwell GPU needs CUDA 13: update the driver and install puna[cuda]")
     options = [
         f"-arch=sm_{arch}{'a' if arch == 90 else ''}",
         "-std=c++17",
@@ -29,11 +32,11 @@ def compile_program(program: Program, arch: int, announce: Callable[[], None] = 
         announce()
         return _run_nvrtc(program.source, options)
 
-    return cached_build("cuda", repr((program.source, options, _toolchain())), build)
+    return cached_build("cuda", repr((program.source, options, (version, sources))), build)
 
 
 @cache
-def _toolchain() -> tuple[object, ...]:
+def _toolchain() -> tuple[list[int], str]:
     """All that a cubin depends on besides its options."""
     try:
         _, *version = nvrtc.nvrtcVersion()
