@@ -22,6 +22,8 @@ FEATURES = {"window": 100, "softcap": 30.0, "slopes": (1.0,) * 8, "sinks": (0.0,
 
 
 def assert_compiles(device, program):
+    if device.arch >= 100 and compiler._toolchain()[0][0] < 13:
+        pytest.skip("Blackwell needs CUDA 13")
     assert compiler.compile_program(program, device.arch).startswith(b"\x7fELF")
 
 
