@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from puna.errors import OutOfMemoryError
+from puna.kernels.rounding import ceil_div
 from puna.kernels.step import PAGE_TOKENS
 
 SPARE_PAGES = 8
@@ -13,7 +14,7 @@ SPARE_PAGES = 8
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    return ceil_div(tokens, PAGE_TOKENS)
 
 
 class PagePool:

@@ -24,6 +24,7 @@ from puna.kernels.cpu.builder import (
 from puna.kernels.cpu.elementary import nearest_integer
 from puna.kernels.cpu.isa import Isa
 from puna.kernels.formats import Format
+from puna.kernels.rounding import ceil_div
 
 PACKET_COLUMNS = 32
 TOKENS_PER_ITEM = 8
@@ -51,7 +52,7 @@ class Form(Enum):
         return cls.SPLIT if format.bits == 8 and isa.dot.unsigned == "activations" else cls.SIGNED
 
     def row_bytes(self, columns: int) -> int:
-        return -(-columns // PACKET_COLUMNS) * self.value
+        return ceil_div(columns, PACKET_COLUMNS) * self.value
 
 
 class Packet:

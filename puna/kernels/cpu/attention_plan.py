@@ -6,6 +6,7 @@ The plan does not depend on the number of threads, so neither does any bit of th
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from puna.kernels.rounding import ceil_div
 from puna.kernels.step import PAGE_TOKENS, Span, StepShape
 
 _QUERY_ROWS = 96
@@ -72,11 +73,11 @@ def _blocks(step: Sequence[Span], share: int, window: int) -> Iterator[Task]:
 def plan(step: Sequence[Span], share: int, window: int = 0) -> tuple[list[Task], list[Task]]:
     """The tasks, longest first so that threads end together; and the first task of each split block."""
     blocks = list(_blocks(step, share, window))
-    share_pages = max(_LEAST_SHARE_PAGES, -(-sum(block.pages for block in blocks) // _SHARES))
+    share_pages = max(_LEAST_SHARE_PAGES, ceil_div(sum(block.pages for block in blocks), _SHARES))
     tasks, merges = [], []
     part = 0
     for block in blocks:
-        parts = -(-block.pages // share_pages)
+        parts = ceil_div(block.pages, share_pages)
         if parts == 1:
             tasks.append(block)
             continue

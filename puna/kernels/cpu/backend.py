@@ -18,6 +18,7 @@ from puna.kernels.cpu.sampling import Drawn, draw_token
 from puna.kernels.cpu.weights import Matrix, Part
 from puna.kernels.formats import Tensor
 from puna.kernels.limits import Limits
+from puna.kernels.rounding import ceil_div, power_of_two
 from puna.kernels.scoring import Distributions, Scored, score
 from puna.kernels.step import StepShape
 
@@ -26,7 +27,7 @@ _REPACK_BYTES_AT_ONCE = 32 << 20
 
 
 def _bucket(count: int) -> int:
-    return count if count <= 4 else 1 << (count - 1).bit_length()
+    return count if count <= 4 else power_of_two(count)
 
 
 class CpuBackend:
@@ -66,14 +67,14 @@ class CpuBackend:
         if source.size > self._repack_bytes:
             return Part(format, rows, columns, source, mapped=True)
         self._repack_bytes -= source.size
-        count, panel_bytes = -(-rows // lanes), lanes * source.shape[1]
+        count, panel_bytes = ceil_div(rows, lanes), lanes * source.shape[1]
         part = Part(format, rows, columns, self._allocator.packed(count, panel_bytes), mapped=False)
         kernel = self._compiler.kernel(weights.repack, format)
         whole: dict[str, Argument] = {"out": part.data, "source": source, "rows": rows, "blocks": part.blocks}
         at_once = max(1, _REPACK_BYTES_AT_ONCE // panel_bytes)
         for first in range(0, count, at_once):
             end = min(first + at_once, count)
-            per_item = -(-(end - first) // (2 * self.threads))
+            per_item = ceil_div(end - first, 2 * self.threads)
             arguments = whole | {"first": first, "end": end, "per_item": per_item}
             self._pool.run(Program([[Call(kernel, 2 * self.threads, arguments)]]))
             release_file_pages(source[first * lanes : end * lanes])

@@ -8,6 +8,7 @@ from puna.kernels.cpu.builder import F32, I8, I16, I32, Pointer, Type, Value
 from puna.kernels.cpu.isa import Isa
 from puna.kernels.cpu.memory import LINE_BYTES
 from puna.kernels.formats import Format
+from puna.kernels.rounding import ceil_div
 
 
 def fields(format: Format) -> list[tuple[int, int]]:
@@ -61,7 +62,7 @@ class Block:
 
     def prefetch(self, distance: int, part: int = 0, parts: int = 1) -> None:
         """Ask for one of `parts` shares of the block's worth of bytes that lies `distance` ahead, if any."""
-        lines = -(-self.format.block_bytes * self.rows // LINE_BYTES) if distance else 0
+        lines = ceil_div(self.format.block_bytes * self.rows, LINE_BYTES) if distance else 0
         for line in range(lines * part // parts, lines * (part + 1) // parts):
             (self.start + (distance + line * LINE_BYTES)).prefetch()
 

@@ -9,16 +9,13 @@ from numpy.typing import NDArray
 
 from puna.errors import OutOfMemoryError
 from puna.kernels.cpu.host import available_bytes
+from puna.kernels.rounding import round_up
 
 Bytes = NDArray[np.uint8]
 
 LINE_BYTES = 64
 _HUGE_PAGE_BYTES = 2 << 20
 _SLAB_BYTES = 32 << 20
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def spaced(row_bytes: int) -> int:

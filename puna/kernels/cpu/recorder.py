@@ -16,6 +16,7 @@ from puna.kernels.cpu.matmul import Finish
 from puna.kernels.cpu.memory import Allocator, Bytes
 from puna.kernels.cpu.pool import Call, Pool, Program
 from puna.kernels.cpu.weights import Matrix, Part, gather, look_up
+from puna.kernels.rounding import ceil_div
 from puna.kernels.step import Span, StepLayout, StepShape, pack
 
 Count = NDArray[np.int64]
@@ -114,12 +115,12 @@ class CpuRecorder:
         kernel = self._compiler.kernel(prepare, form, norm.epsilon if norm else None)
         weight = norm.weight.memory if norm else 0
         arguments = {"out": out, "x": x.memory, "weight": weight, "width": x.width, "tokens": live}
-        return Call(kernel, -(-tokens // TOKENS_PER_ITEM), arguments)
+        return Call(kernel, ceil_div(tokens, TOKENS_PER_ITEM), arguments)
 
     def _multiply(self, out: Bytes, x: Bytes, part: Part, live: Count, finish: Finish) -> Call:
         isa, threads = self._compiler.isa, self._pool.threads
         tile = tiles.choose_tile(isa, part.format, len(out))
-        panels, panel_bytes = -(-part.rows // isa.lanes), part.format.byte_count(isa.lanes * part.columns)
+        panels, panel_bytes = ceil_div(part.rows, isa.lanes), part.format.byte_count(isa.lanes * part.columns)
         items = tiles.choose_items(tile, panels, panel_bytes, len(out), x.shape[1], threads)
         arguments: dict[str, Argument] = {
             "out": out,

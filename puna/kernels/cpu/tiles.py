@@ -7,8 +7,8 @@ from puna.kernels.cpu import amx
 from puna.kernels.cpu.activations import Form
 from puna.kernels.cpu.grids import GRIDS
 from puna.kernels.cpu.isa import Isa
-from puna.kernels.cpu.memory import round_up
 from puna.kernels.formats import Format
+from puna.kernels.rounding import ceil_div, round_up
 
 _FEW_TOKENS = 8
 """Up to this many, or twice as many for 8-bit codes, decoding in registers beats a trip through scratch."""
@@ -80,8 +80,8 @@ def choose_items(
         across = threads * max(1, panels * panel_bytes // (threads * _STREAMED_BYTES))
     else:
         wanted = max(threads * _ITEMS_PER_THREAD, _LEAST_ITEMS)
-        down = max(-(-tokens * token_bytes // _SWEPT_BYTES), wanted * tile.panels // panels)
-        item_tokens = round_up(max(64, -(-tokens // down)), tile.tokens)
-        across = -(-wanted // -(-tokens // item_tokens))
-    item_panels = round_up(-(-panels // across), tile.panels)
-    return Items(item_panels, item_tokens, -(-panels // item_panels) * -(-tokens // item_tokens))
+        down = max(ceil_div(tokens * token_bytes, _SWEPT_BYTES), wanted * tile.panels // panels)
+        item_tokens = round_up(max(64, ceil_div(tokens, down)), tile.tokens)
+        across = ceil_div(wanted, ceil_div(tokens, item_tokens))
+    item_panels = round_up(ceil_div(panels, across), tile.panels)
+    return Items(item_panels, item_tokens, ceil_div(panels, item_panels) * ceil_div(tokens, item_tokens))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from puna.errors import PunaError
 from puna.kernels.backend import Attention
-from puna.kernels.cuda.device import Device, Kernel, Plan, Program, ceil_div
+from puna.kernels.cuda.device import Device, Kernel, Plan, Program
 from puna.kernels.formats.cache import scale_group
+from puna.kernels.rounding import ceil_div
 from puna.kernels.step import PAGE_TOKENS, StepShape
 
 FEW_ROWS = 256

@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 
 from puna.kernels.backend import Draw, Floats, Rows
-from puna.kernels.cuda.device import Device, round_up
+from puna.kernels.cuda.device import Device
 from puna.kernels.cuda.gpu import Array, Gpu
 from puna.kernels.cuda.limits import measure_limits
 from puna.kernels.cuda.matmul_plan import padded_tokens
@@ -17,6 +17,7 @@ from puna.kernels.cuda.sampler import DeviceSampled, sample
 from puna.kernels.cuda.uploader import Uploader
 from puna.kernels.formats import Tensor
 from puna.kernels.limits import Limits
+from puna.kernels.rounding import power_of_two, round_up
 from puna.kernels.scoring import Distributions, Scored, score
 from puna.kernels.step import StepShape
 
@@ -75,8 +76,8 @@ class CudaBackend:
 
     def bucket(self, shape: StepShape) -> StepShape:
         tokens, logits = (padded_tokens(self.gpu.device, count) for count in (shape.tokens, shape.logits))
-        sequences = tokens if shape.generating else min(tokens, _power_of_two(shape.sequences))
-        return StepShape(tokens, sequences, logits, max(4096, _power_of_two(shape.pages)), shape.generating)
+        sequences = tokens if shape.generating else min(tokens, power_of_two(shape.sequences))
+        return StepShape(tokens, sequences, logits, max(4096, power_of_two(shape.pages)), shape.generating)
 
     def recorder(self, room: StepShape) -> CudaRecorder:
         return CudaRecorder(self.gpu, room)
@@ -99,7 +100,3 @@ class CudaBackend:
     def close(self) -> None:
         self.gpu.close()
         vars(self).pop("_uploader", None)
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()

@@ -85,11 +85,3 @@ class Plan(NamedTuple):
     """For partial results, until the last block to arrive adds them."""
     arrivals: int
     """Counters that tell which block is the last."""
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple

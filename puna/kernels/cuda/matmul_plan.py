@@ -5,9 +5,10 @@ from functools import lru_cache
 from operator import mul
 from typing import Literal, NamedTuple
 
-from puna.kernels.cuda.device import KIB, Device, Kernel, Plan, Program, ceil_div, round_up
+from puna.kernels.cuda.device import KIB, Device, Kernel, Plan, Program
 from puna.kernels.cuda.units import table_defines, unit_bytes, unit_columns, unit_type
 from puna.kernels.formats import Format
+from puna.kernels.rounding import ceil_div, power_of_two, round_up
 
 Ending = Literal["STORE", "ADD", "GATE_PAIRS", "GATE_STORED"]
 """What happens to the product; matmul.cuh has the meanings."""
@@ -76,7 +77,7 @@ class MatmulPlan(NamedTuple):
 def token_tile(device: Device, tokens: int) -> int:
     """The tile that wastes least on `tokens`, counting its fixed cost."""
     if tokens <= FEW_TOKENS:
-        return 1 << (tokens - 1).bit_length()
+        return power_of_two(tokens)
     tiles = (128, 96, 64, 32, 16) if device.has_wgmma else (64, 32, 16)
     return min(tiles, key=lambda tile: ceil_div(tokens, tile) * (tile + TILE_OVERHEAD))
 
