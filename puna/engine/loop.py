@@ -10,7 +10,7 @@ from puna.engine.sampling import Sampler
 from puna.engine.scheduler import Job, NoRoomError, Scheduler
 from puna.engine.text_stream import TextStream
 from puna.errors import PunaError
-from puna.kernels.backend import Rows
+from puna.kernels.operands import Rows
 from puna.kernels.step import Span
 from puna.models.tokenizer import Tokenizer
 

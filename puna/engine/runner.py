@@ -6,7 +6,9 @@ from time import perf_counter
 
 from puna.engine.pages import PagePool, pages_for
 from puna.errors import PunaError
-from puna.kernels.backend import Backend, Memory, Record, Rows, Sampled
+from puna.kernels.backend import Backend, Record
+from puna.kernels.draws import Sampled
+from puna.kernels.operands import Memory, Rows
 from puna.kernels.step import PAGE_TOKENS, Span, StepShape
 from puna.models.decoder import Activations, Decoder, require_memory
 

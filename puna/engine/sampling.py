@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from puna.errors import PunaError
-from puna.kernels.backend import Draw
+from puna.kernels.draws import Draw
 from puna.models.source import ModelSource
 
 

@@ -7,6 +7,11 @@ PAGE_TOKENS = 64
 """Positions in one page of the cache."""
 
 
+def first_page_read(start: int, window: int) -> int:
+    """By a layer with this window, for a span from `start`. Kernels take up to two pages at once."""
+    return max(0, start - window + 1) // (2 * PAGE_TOKENS) * 2
+
+
 class Span(NamedTuple):
     """One sequence's share of a step."""
 
@@ -19,6 +24,10 @@ class Span(NamedTuple):
     """How many of the last tokens need logits."""
     causal: bool = True
     """Otherwise each of these tokens sees the later ones too."""
+    window_pages: Sequence[int] = ()
+    """The table of layers with a window, if it is not `pages`. Entries before `first_page_read` go unread."""
+    slots: tuple[int, int] = (0, 0)
+    """Recurrent layers read their state from the first slot, and leave it in the second, or the same."""
 
 
 class StepShape(NamedTuple):
@@ -38,7 +47,7 @@ class StepShape(NamedTuple):
         for span in step:
             tokens += len(span.tokens)
             logits += span.logits
-            pages += len(span.pages)
+            pages += len(span.pages) + len(span.window_pages)
         return cls(tokens, len(step), logits, pages, tokens == logits == len(step))
 
 
@@ -59,12 +68,17 @@ class StepLayout(NamedTuple):
     causal: int
     table_starts: int
     """Position p of sequence s is in page pages[table_starts[s] + p // PAGE_TOKENS]."""
+    window_starts: int
+    """The same for layers with a window."""
+    slots: int
+    """Two for each sequence."""
     pages: int
     size: int
 
     @classmethod
     def of(cls, room: StepShape) -> "StepLayout":
-        sizes = (*[room.tokens] * 3, room.logits, 3, room.sequences + 1, *[room.sequences] * 3, room.pages)
+        by_sequence = (room.sequences + 1, *[room.sequences] * 4, 2 * room.sequences)
+        sizes = (*[room.tokens] * 3, room.logits, 3, *by_sequence, room.pages)
         return cls(*(sum(sizes[: i + 1]) for i in range(len(sizes))))
 
 
@@ -77,7 +91,7 @@ def pack(step: Sequence[Span], room: StepShape) -> list[int]:
     positions: list[int] = []
     owners: list[int] = []
     logit_rows: list[int] = []
-    query_starts, lengths, table_starts = [0], [], []
+    query_starts, lengths, table_starts, window_starts = [0], [], [], []
     pages: list[int] = []
     for index, span in enumerate(step):
         length = span.start + len(span.tokens)
@@ -89,6 +103,8 @@ def pack(step: Sequence[Span], room: StepShape) -> list[int]:
         lengths.append(length)
         table_starts.append(len(pages))
         pages += span.pages
+        window_starts.append(len(pages) if span.window_pages else table_starts[-1])
+        pages += span.window_pages
     no_tokens = [0] * (room.tokens - len(tokens))
     no_sequences = [0] * (room.sequences - len(step))
     return [
@@ -96,13 +112,8 @@ def pack(step: Sequence[Span], room: StepShape) -> list[int]:
         *(logit_rows + [0] * (room.logits - len(logit_rows))),
         *(len(tokens), len(step), len(logit_rows)),
         *(query_starts + [len(tokens)] * len(no_sequences)),
-        *(
-            lengths
-            + no_sequences
-            + [span.causal for span in step]
-            + no_sequences
-            + table_starts
-            + no_sequences
-        ),
+        *(lengths + no_sequences + [span.causal for span in step] + no_sequences),
+        *(table_starts + no_sequences + window_starts + no_sequences),
+        *([slot for span in step for slot in span.slots] + 2 * no_sequences),
         *pages,
     ]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from puna.errors import OutOfMemoryError
-from puna.kernels.backend import Backend, Matrix, Memory, Norm, Recorder, Rows
+from puna.kernels.backend import Backend, Recorder
+from puna.kernels.operands import Matrix, Memory, Norm, Rows
 from puna.kernels.step import StepShape
 from puna.models.architectures import Architecture
 from puna.models.source import ModelSource

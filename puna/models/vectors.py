@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.kernels.backend import Floats
 from puna.kernels.formats import Format, Tensor
+from puna.kernels.operands import Floats
 
 
 def floats(tensor: Tensor) -> Floats:

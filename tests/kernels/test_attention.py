@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from puna.kernels.backend import Attention
+from puna.kernels.operands import Attention
 from puna.kernels.step import PAGE_TOKENS, Span
 from tests.kernels.harness import record, room_for, same_bits
 from tests.kernels.oracle import attend, nmse

@@ -5,13 +5,13 @@ from itertools import cycle
 import pytest
 
 from puna.errors import PunaError
-from puna.kernels.backend import Attention
 from puna.kernels.cuda.attention_plan import plan_attention
 from puna.kernels.cuda.device import KNOWN_DEVICES, Program
 from puna.kernels.cuda.matmul_plan import Product, plan_matmul
 from puna.kernels.cuda.units import weights_program
 from puna.kernels.formats import FORMATS
 from puna.kernels.formats.cache import CACHE_TYPES
+from puna.kernels.operands import Attention
 from puna.kernels.step import StepShape
 
 compiler = pytest.importorskip("puna.kernels.cuda.compiler", reason="needs NVRTC, which the extra `lint` has")

@@ -6,12 +6,12 @@ from itertools import product
 import pytest
 
 from puna.errors import PunaError
-from puna.kernels.backend import Attention
 from puna.kernels.cuda.attention_plan import plan_attention
 from puna.kernels.cuda.device import KNOWN_DEVICES
 from puna.kernels.cuda.matmul_plan import Product, apportion, padded_tokens, plan_matmul, split_stream
 from puna.kernels.formats import FORMATS
 from puna.kernels.formats.cache import CACHE_TYPES
+from puna.kernels.operands import Attention
 from puna.kernels.step import StepShape
 
 DEVICES = pytest.mark.parametrize("device", KNOWN_DEVICES.values(), ids=KNOWN_DEVICES)

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from puna.kernels.backend import Norm
 from puna.kernels.cpu import amx
 from puna.kernels.cuda.matmul_plan import FEW_TOKENS
 from puna.kernels.formats import FORMATS
+from puna.kernels.operands import Norm
 from tests.kernels.harness import fill, prompt, record, room_for, same_bits, upload
 from tests.kernels.oracle import nmse, random_rows, random_tensor, rms_norm, silu, weights
 

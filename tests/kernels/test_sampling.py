@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from puna.kernels.backend import Draw
+from puna.kernels.draws import Draw
 from puna.kernels.step import Span
 from tests.kernels.harness import record, room_for, upload
 from tests.kernels.oracle import candidates, random_tensor, weights, winners

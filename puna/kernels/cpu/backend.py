@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from puna.errors import PunaError
-from puna.kernels.backend import Draw, Floats, Rows
 from puna.kernels.cpu import host, weights
 from puna.kernels.cpu.compiler import Argument, Compiler, host_features
 from puna.kernels.cpu.isa import choose_isa
@@ -16,8 +15,10 @@ from puna.kernels.cpu.readers import as_held
 from puna.kernels.cpu.recorder import CpuRecorder
 from puna.kernels.cpu.sampling import Drawn, draw_token
 from puna.kernels.cpu.weights import Matrix, Part
+from puna.kernels.draws import Draw
 from puna.kernels.formats import Tensor
 from puna.kernels.limits import Limits
+from puna.kernels.operands import Floats, Rows
 from puna.kernels.rounding import ceil_div, power_of_two
 from puna.kernels.scoring import Distributions, Scored, score
 from puna.kernels.step import StepShape

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.kernels.backend import Attention, Norm, Rows, Sampled
 from puna.kernels.cpu import matmul, tiles
 from puna.kernels.cpu.activations import TOKENS_PER_ITEM, Form, prepare
 from puna.kernels.cpu.attention import Features, Heads, append, attend, merge
@@ -16,6 +15,8 @@ from puna.kernels.cpu.matmul import Finish
 from puna.kernels.cpu.memory import Allocator, Bytes
 from puna.kernels.cpu.pool import Call, Pool, Program
 from puna.kernels.cpu.weights import Matrix, Part, gather, look_up
+from puna.kernels.draws import Sampled
+from puna.kernels.operands import Attention, Norm, Rows
 from puna.kernels.rounding import ceil_div
 from puna.kernels.step import Span, StepLayout, StepShape, pack
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.kernels.backend import Draw
 from puna.kernels.cpu.builder import F32, F64, Builder, Floats, Integers, Pointer, Real, Value
 from puna.kernels.cpu.compiler import Compiler
 from puna.kernels.cpu.elementary import LOG2_E, exp2, log
 from puna.kernels.cpu.isa import Isa
+from puna.kernels.draws import Draw
 
 _MOST_INSERTED = 256
 """The largest top-k for which insertion beats sorting the vocabulary."""

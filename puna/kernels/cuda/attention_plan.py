@@ -4,9 +4,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from puna.errors import PunaError
-from puna.kernels.backend import Attention
 from puna.kernels.cuda.device import Device, Kernel, Plan, Program
 from puna.kernels.formats.cache import scale_group
+from puna.kernels.operands import Attention
 from puna.kernels.rounding import ceil_div
 from puna.kernels.step import PAGE_TOKENS, StepShape
 

@@ -6,7 +6,6 @@ from functools import cached_property
 import cupy
 import numpy as np
 
-from puna.kernels.backend import Draw, Floats, Rows
 from puna.kernels.cuda.device import Device
 from puna.kernels.cuda.gpu import Array, Gpu
 from puna.kernels.cuda.limits import measure_limits
@@ -15,8 +14,10 @@ from puna.kernels.cuda.matrix import DeviceMatrix, dequantize, load_matrix
 from puna.kernels.cuda.recorder import CudaRecorder
 from puna.kernels.cuda.sampler import DeviceSampled, sample
 from puna.kernels.cuda.uploader import Uploader
+from puna.kernels.draws import Draw
 from puna.kernels.formats import Tensor
 from puna.kernels.limits import Limits
+from puna.kernels.operands import Floats, Rows
 from puna.kernels.rounding import power_of_two, round_up
 from puna.kernels.scoring import Distributions, Scored, score
 from puna.kernels.step import StepShape

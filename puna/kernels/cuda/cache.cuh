@@ -8,7 +8,7 @@
 // The arrays of Python's `StepLayout`.
 struct Step {
   const int *positions, *owners, *logit_rows, *counts, *query_starts, *lengths, *causal, *table_starts,
-      *pages;
+      *window_starts, *slots, *pages;
 };
 
 struct Attention {

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from puna.kernels.backend import Rows
 from puna.kernels.cuda.device import Device, Kernel
 from puna.kernels.cuda.gpu import Array, Launch
 from puna.kernels.cuda.matmul_plan import Ending
 from puna.kernels.cuda.units import unit_bytes, unit_columns, weights_program
 from puna.kernels.cuda.uploader import PIECE_BYTES, Uploader
 from puna.kernels.formats import Format, Tensor
+from puna.kernels.operands import Rows
 from puna.kernels.rounding import ceil_div
 
 

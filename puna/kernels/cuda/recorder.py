@@ -10,13 +10,14 @@ from math import tau
 
 import numpy as np
 
-from puna.kernels.backend import Attention, Norm, Rows, Sampled
 from puna.kernels.cuda.attention_plan import plan_attention
 from puna.kernels.cuda.device import Kernel, Plan, Program
 from puna.kernels.cuda.gpu import Array, Gpu, Launch, address
 from puna.kernels.cuda.matmul_plan import FEW_TOKENS, Product, plan_matmul
 from puna.kernels.cuda.matrix import DeviceMatrix, dequantize
 from puna.kernels.cuda.sampler import DeviceSampled, sampling_kernel
+from puna.kernels.draws import Sampled
+from puna.kernels.operands import Attention, Norm, Rows
 from puna.kernels.step import Span, StepLayout, StepShape, pack
 
 

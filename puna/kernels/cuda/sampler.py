@@ -10,9 +10,10 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.kernels.backend import Draw, Rows
 from puna.kernels.cuda.device import Device, Kernel, Program
 from puna.kernels.cuda.gpu import Array, Gpu, Launch
+from puna.kernels.draws import Draw
+from puna.kernels.operands import Rows
 
 _DRAW = struct.Struct("Qfffiii")
 _BIAS = struct.Struct("if")

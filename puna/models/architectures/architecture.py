@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from puna.kernels.backend import Attention
+from puna.kernels.operands import Attention
 
 
 @dataclass(frozen=True)

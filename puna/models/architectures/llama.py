@@ -1,6 +1,6 @@
 """Llama 2 and 3, Mistral and SmolLM2."""
 
-from puna.kernels.backend import Attention
+from puna.kernels.operands import Attention
 from puna.models.architectures import rotary
 from puna.models.architectures.architecture import Architecture
 from puna.models.source import ModelSource
