@@ -4,7 +4,8 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
 from typer._click.exceptions import ClickException  # public, as TyperException, only after typer 0.27
@@ -12,23 +13,34 @@ from typer._click.exceptions import ClickException  # public, as TyperException,
 from puna import __version__
 from puna.commands import terminal
 from puna.commands.arguments import checked_arguments
-from puna.commands.batched_bench import batched_bench
-from puna.commands.bench import bench
-from puna.commands.perplexity import perplexity
-from puna.commands.quantize import quantize
-from puna.commands.run import run
-from puna.commands.tokenize import tokenize
+from puna.commands.flags import Command, expanded
 from puna.errors import PunaError
 
 USAGE_ERROR = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
-app = typer.Typer(
-    add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
-)
-for command in (run, bench, batched_bench, perplexity, quantize, tokenize):
-    app.command()(command)
+COMMANDS = ("run", "bench", "batched-bench", "perplexity", "quantize", "tokenize")
+"""Each is a function in a module of puna.commands, both of that name."""
+
+EXAMPLES = """\b
+Examples:
+  puna run                              Chat with a small starter model.
+  puna run -m model.gguf -p "Why?"      Answer once.
+  puna run --help                       List a command's flags.
+"""
+
+
+def assemble(names: Sequence[str] = COMMANDS) -> Any:
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=settings)
+    app.callback(epilog=EXAMPLES)(_puna)
+    for name in names:
+        function = name.replace("-", "_")
+        app.command(name, cls=Command)(
+            expanded(getattr(import_module(f"puna.commands.{function}"), function))
+        )
+    return typer.main.get_command(app)
 
 
 def _show_version(wanted: bool) -> None:
@@ -37,7 +49,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _puna(
     _version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -74,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
-    group = typer.main.get_command(app)
+    group = assemble(argv[:1] if argv[0] in COMMANDS else COMMANDS)
     try:
         with group.make_context("puna", checked_arguments(group, argv)) as context:
             group.invoke(context)

@@ -1,11 +1,13 @@
 """The flags that say where and how a model runs, and the loading of one by them."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import typer
 
 from puna.commands import terminal
+from puna.commands.flags import flag
 from puna.errors import PunaError
 
 if TYPE_CHECKING:
@@ -37,6 +39,55 @@ KeyType = Annotated[
 ValueType = Annotated[
     str, typer.Option("-ctv", "--cache-type-v", metavar="TYPE", help="Of values, likewise.")
 ]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    TITLE: ClassVar = "Model"
+
+    path: Annotated[Path | None, flag("-m --model PATH", "A GGUF file or a Hugging Face folder.")] = None
+    repo: Annotated[str | None, flag("-hf -hfr --hf-repo REPO[:QUANT]", "A Hugging Face repository.")] = None
+    offline: Annotated[bool, flag("--offline", "Use only models that are in the cache.")] = False
+
+    def open(self) -> "ModelSource":
+        """The model's header, after any download."""
+        return open_named(self.path, self.repo, self.offline)
+
+
+@dataclass(frozen=True)
+class LoadFlags(ModelFlags):
+    TITLE: ClassVar = "Device and memory"
+
+    device: Annotated[str, flag("-dev --device NAME", "auto, none for the CPU, or a GPU such as CUDA0.")] = (
+        "auto"
+    )
+    gpu_layers: Annotated[
+        str, flag("-ngl --gpu-layers --n-gpu-layers N", "Layers on the GPU: all (or 99), or 0.")
+    ] = "auto"
+    threads: Annotated[int, flag("-t --threads N", "CPU threads; -1 is one a core.")] = -1
+    batch: Annotated[int, flag("-b --batch-size N", "An upper limit on -ub.", min=1)] = 2048
+    micro_batch: Annotated[int, flag("-ub --ubatch-size N", "The most tokens in one step.", min=1)] = 512
+    flash: Annotated[str, flag("-fa --flash-attn on|auto", "Flash attention, which is always on.")] = "auto"
+    key_type: Annotated[str, flag("-ctk --cache-type-k TYPE", f"Of cached keys: {CACHE_HELP}")] = "f16"
+    value_type: Annotated[str, flag("-ctv --cache-type-v TYPE", "Of cached values, likewise.")] = "f16"
+    _always_so: Annotated[bool, flag("--no-warmup --mmap --no-mmap -kvu --kv-unified")] = False
+
+    def __post_init__(self) -> None:
+        """A mistyped value is refused before anything is downloaded."""
+        check_attention(self.flash, self.key_type, self.value_type)
+        gpu_layers(self.gpu_layers)
+
+    def load(self, source: "ModelSource | None" = None, *, chat: bool = False) -> "Model":
+        """`source` is what `open` gave, if it has been called. `chat` gets the template ready meanwhile."""
+        return load_on(
+            source or self.open(),
+            self.device,
+            gpu_layers(self.gpu_layers),
+            self.threads,
+            min(self.batch, self.micro_batch),
+            (self.key_type, self.value_type),
+            chat,
+        )
 
 
 def flash_attention(word: str) -> int:

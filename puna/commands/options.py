@@ -4,11 +4,13 @@ import io
 import os
 import re
 import sys
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import typer
 
+from puna.commands.flags import flag
 from puna.errors import PunaError
 
 ModelPath = Annotated[
@@ -19,25 +21,23 @@ Repo = Annotated[
     typer.Option("-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="A Hugging Face repository."),
 ]
 Offline = Annotated[bool, typer.Option("--offline", help="Use only models that are in the cache.")]
-Prompt = Annotated[
-    str | None,
-    typer.Option("-p", "--prompt", metavar="TEXT", help=r"The prompt. \n and the like are escapes."),
-]
-PromptFile = Annotated[
-    Path | None,
-    typer.Option(
-        "-f", "--file", metavar="FILE", help="The prompt, from a text file without its last newline."
-    ),
-]
-BinaryFile = Annotated[
-    Path | None,
-    typer.Option("-bf", "--binary-file", metavar="FILE", help="The prompt, from a file byte for byte."),
-]
-Escape = Annotated[bool, typer.Option("--escape/--no-escape", "-e", help="Process the escapes in -p.")]
 
 STDIN = Path("-")
 
 _ESCAPE = re.compile(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""")
+
+
+@dataclass(frozen=True)
+class PromptFlags:
+    TITLE: ClassVar = "Prompt"
+
+    text: Annotated[str | None, flag("-p --prompt TEXT", r"The prompt. \n and the like are escapes.")] = None
+    file: Annotated[Path | None, flag("-f --file FILE", "From a text file, without its last newline.")] = None
+    binary_file: Annotated[Path | None, flag("-bf --binary-file FILE", "From a file, byte for byte.")] = None
+    escape: Annotated[bool, flag("--escape/--no-escape -e", "Process the escapes in -p.")] = True
+
+    def read(self) -> str | None:
+        return read_prompt(self.text, self.file, self.binary_file, escape=self.escape)
 
 
 def read_prompt(

@@ -6,9 +6,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from puna.commands import loading, options, terminal
+from puna.commands.flags import flag
 from puna.errors import PunaError
 
 if TYPE_CHECKING:
@@ -18,55 +17,35 @@ DEFAULT_CONTEXT = 512
 
 
 def perplexity(
-    path: options.ModelPath = None,
-    repo: options.Repo = None,
-    offline: options.Offline = False,
-    file: Annotated[
-        Path | None, typer.Option("-f", "--file", metavar="FILE", help="The text to score.")
-    ] = None,
-    context: Annotated[
-        int | None, typer.Option("-c", "--ctx-size", metavar="N", help="Tokens in a chunk. Default: 512.")
-    ] = None,
-    limit: Annotated[
-        int, typer.Option("--chunks", min=-1, metavar="N", help="The most chunks to score; -1 is all.")
-    ] = -1,
+    load: loading.LoadFlags,
+    file: Annotated[Path | None, flag("-f --file FILE", "The text to score.")] = None,
+    context: Annotated[int | None, flag("-c --ctx-size N", "Tokens in a chunk. Default: 512.")] = None,
+    limit: Annotated[int, flag("--chunks N", "The most chunks to score; -1 is all.", min=-1)] = -1,
     base_path: Annotated[
         Path | None,
-        typer.Option(
-            "--kl-divergence-base",
-            "--save-all-logits",
-            metavar="FILE",
-            help="Write the predictions to this file.",
-        ),
+        flag("--kl-divergence-base --save-all-logits FILE", "Write the predictions to this file."),
     ] = None,
     compare: Annotated[
-        bool, typer.Option("--kl-divergence", help="Read that file instead, and compare the model with it.")
+        bool, flag("--kl-divergence", "Read that file instead, and compare the model with it.")
     ] = False,
-    device: loading.Device = "auto",
-    gpu_layers: loading.GpuLayers = "auto",
-    threads: loading.Threads = -1,
-    batch: loading.Batch = 2048,
-    micro_batch: loading.MicroBatch = 512,
-    flash: loading.FlashAttention = "auto",
-    key_type: loading.KeyType = "f16",
-    value_type: loading.ValueType = "f16",
 ) -> None:
-    """Measure how well a model predicts a text, or how far it is from another model."""
+    """Measure how well a model predicts a text, or how far it is from another model.
+
+    Examples:
+      puna perplexity -m model.gguf -f text.txt --chunks 16
+      puna perplexity -m f16.gguf -f text.txt --kl-divergence-base base.kld
+      puna perplexity -m q4.gguf --kl-divergence-base base.kld --kl-divergence
+    """
     from puna.engine.logits_file import read_base, writing_base
     from puna.engine.perplexity import cut_into_chunks, score_chunks
 
-    cache = loading.check_attention(flash, key_type, value_type)
-    layers = loading.gpu_layers(gpu_layers)
     if compare and base_path is None:
         raise PunaError("--kl-divergence needs --kl-divergence-base FILE, written from the base model")
     if limit == 0:
         raise PunaError("--chunks should be at least 1, or -1 for all")
     text = "" if compare else _read_text(file)
-    source = loading.open_named(path, repo, offline)
     with ExitStack() as stack:
-        model = stack.enter_context(
-            loading.load_on(source, device, layers, threads, min(batch, micro_batch), cache)
-        )
+        model = stack.enter_context(load.load())
         vocabulary, base, save = model.tokenizer.size, None, None
         if compare and base_path:
             chunks, base = read_base(base_path, vocabulary)

@@ -5,124 +5,52 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from puna.commands import loading, options, terminal
+from puna.commands.flags import flag
+from puna.commands.sampling_flags import SamplingFlags
 from puna.errors import PunaError
 
 if TYPE_CHECKING:
     from puna import Generation, Message
 
-RANDOM_SEEDS = (-1, 2**32 - 1)
-ALWAYS_SO = (
-    "--no-display-prompt",
-    "-st",
-    "--single-turn",
-    "--jinja",
-    "--no-context-shift",
-    "--no-warmup",
-    "--mmap",
-    "--no-mmap",
-)
+ALWAYS_SO = "--no-display-prompt -st --single-turn --jinja --no-context-shift"
 """llama.cpp's flags that ask for what puna does anyway."""
 
 
 def run(
-    path: options.ModelPath = None,
-    repo: options.Repo = None,
-    offline: options.Offline = False,
-    prompt: options.Prompt = None,
-    file: options.PromptFile = None,
-    binary_file: options.BinaryFile = None,
-    escape: options.Escape = True,
-    system: Annotated[
-        str | None, typer.Option("-sys", "--system-prompt", metavar="TEXT", help="The system message.")
-    ] = None,
+    prompt: options.PromptFlags,
+    load: loading.LoadFlags,
+    sampling_flags: SamplingFlags,
+    system: Annotated[str | None, flag("-sys --system-prompt TEXT", "The system message.")] = None,
     system_file: Annotated[
-        Path | None,
-        typer.Option(
-            "-sysf", "--system-prompt-file", metavar="FILE", help="The system message, from a file."
-        ),
+        Path | None, flag("-sysf --system-prompt-file FILE", "The same, from a file.")
     ] = None,
     conversation: Annotated[
         bool | None,
-        typer.Option(
-            "--conversation/--no-conversation",
-            "-cnv/-no-cnv",
-            help="Use the chat template, or continue raw text. By default, the template if there is one.",
-        ),
+        flag("--conversation/--no-conversation -cnv/-no-cnv", "Use the chat template, or continue raw text."),
     ] = None,
     predict: Annotated[
-        int,
-        typer.Option(
-            "-n",
-            "--predict",
-            "--n-predict",
-            min=-2,
-            metavar="N",
-            help="The most tokens to write; -1 is no limit.",
-        ),
+        int, flag("-n --predict --n-predict N", "The most tokens to write; -1 is no limit.", min=-2)
     ] = -1,
     context: Annotated[
-        int,
-        typer.Option(
-            "-c",
-            "--ctx-size",
-            min=0,
-            metavar="N",
-            help="The most tokens in prompt and answer; 0 is the model's.",
-        ),
+        int, flag("-c --ctx-size N", "The most tokens in prompt and answer; 0 is the model's.", min=0)
     ] = 0,
     stops: Annotated[
-        list[str] | None,
-        typer.Option("-r", "--reverse-prompt", metavar="TEXT", help="Stop before this text. Repeatable."),
+        list[str] | None, flag("-r --reverse-prompt TEXT", "Stop before this text. Repeatable.")
     ] = None,
-    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Never draw an end token.")] = False,
-    special: Annotated[bool, typer.Option("-sp", "--special", help="Print control tokens.")] = False,
-    temperature: Annotated[
-        float | None,
-        typer.Option(
-            "--temp", "--temperature", metavar="X", help="0 is greedy. Default: the model's, or 0.8."
-        ),
-    ] = None,
-    top_k: Annotated[
-        int | None, typer.Option("--top-k", metavar="N", help="0 is off. Default: the model's, or 40.")
-    ] = None,
-    top_p: Annotated[
-        float | None, typer.Option("--top-p", metavar="X", help="1 is off. Default: the model's, or 0.95.")
-    ] = None,
-    min_p: Annotated[
-        float | None, typer.Option("--min-p", metavar="X", help="0 is off. Default: the model's, or 0.05.")
-    ] = None,
-    seed: Annotated[int, typer.Option("-s", "--seed", metavar="N", help="-1 picks one at random.")] = -1,
-    device: loading.Device = "auto",
-    gpu_layers: loading.GpuLayers = "auto",
-    threads: loading.Threads = -1,
-    batch: loading.Batch = 2048,
-    micro_batch: loading.MicroBatch = 512,
-    flash: loading.FlashAttention = "auto",
-    key_type: loading.KeyType = "f16",
-    value_type: loading.ValueType = "f16",
-    _always_so: Annotated[bool, typer.Option(*ALWAYS_SO, hidden=True)] = False,
+    special: Annotated[bool, flag("-sp --special", "Print control tokens.")] = False,
+    _always_so: Annotated[bool, flag(ALWAYS_SO)] = False,
 ) -> None:
     """Answer a prompt, from -p, a file or standard input."""
-    text = _read_prompt(prompt, file, binary_file, escape)
+    text, escape = _read_prompt(prompt), prompt.escape
     if system is not None and system_file is not None:
         raise PunaError("give the system message once: with -sys or -sysf")
     system = options.read_prompt(system, system_file, escape=escape)
     stops = [options.read_prompt(stop, None, escape=escape) or "" for stop in stops or ()]
-    cache = loading.check_attention(flash, key_type, value_type)
-    layers = loading.gpu_layers(gpu_layers)
-
-    from puna import Sampling
-
-    sampling = Sampling(temperature, top_k, top_p, min_p, None if seed in RANDOM_SEEDS else seed, ignore_eos)
-    source = loading.open_named(path, repo, offline)
+    sampling = sampling_flags.sampling()
+    source = load.open()
     started = perf_counter()
-    step_tokens = min(batch, micro_batch)
-    with loading.load_on(
-        source, device, layers, threads, step_tokens, cache, chat=conversation is not False
-    ) as model:
+    with load.load(source, chat=conversation is not False) as model:
         chat = model.template is not None if conversation is None else conversation
         if system is not None and not chat:
             raise PunaError("a system message needs a chat template, and cannot go with -no-cnv")
@@ -145,8 +73,8 @@ def run(
         terminal.note(_summary(generation, load_seconds + model.runner.setup_seconds))
 
 
-def _read_prompt(prompt: str | None, file: Path | None, binary_file: Path | None, escape: bool) -> str:
-    text = options.read_prompt(prompt, file, binary_file, escape=escape)
+def _read_prompt(prompt: options.PromptFlags) -> str:
+    text = prompt.read()
     if text is None and sys.stdin is not None and not sys.stdin.isatty():
         text = options.read_prompt(None, options.STDIN) or None
     if text is None:

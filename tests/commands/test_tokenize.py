@@ -2,6 +2,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from puna.commands.flags import expanded
 from puna.commands.tokenize import tokenize
 from tests.models.files import byte_level_tokenizer, vocabulary_of, write_gguf
 
@@ -13,7 +14,7 @@ BEGIN, END = ORIGINAL.token_to_id("<|begin|>"), ORIGINAL.token_to_id("<|im_end|>
 def run(tmp_path):
     path = write_gguf(tmp_path / "model.gguf", vocabulary_of(ORIGINAL, add_bos_token=True))
     app = typer.Typer()
-    app.command()(tokenize)
+    app.command()(expanded(tokenize))
     return lambda *flags, **options: CliRunner().invoke(app, ["-m", str(path), *flags], **options)
 
 
