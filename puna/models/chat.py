@@ -9,12 +9,15 @@ import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
+from puna.errors import PunaError
 from puna.models.source import ModelSource
 from puna.models.tokenizer import Tokenizer, check_text
 
 MAX_SECONDS = 5.0
+RESERVED = frozenset({"messages", "add_generation_prompt", "bos_token", "eos_token"})
+"""The template's variables that are not the caller's to set."""
 
 # While the template runs, control tokens within messages are spelled as one lone surrogate a byte.
 # No valid text holds those, so they neither match a token nor are mistaken for the user's own characters.
@@ -25,6 +28,9 @@ _DISGUISED = re.compile("[\ud800-\ud8ff]+")
 class Message(TypedDict):
     role: str
     content: str
+    reasoning_content: NotRequired[str]
+    """What the assistant thought before it answered. Most templates leave out that of earlier turns."""
+    name: NotRequired[str]
 
 
 class ChatTemplate:
@@ -38,12 +44,19 @@ class ChatTemplate:
     def of(cls, source: ModelSource, tokenizer: Tokenizer) -> "ChatTemplate | None":
         return cls(source, tokenizer) if source.text("tokenizer.chat_template", "").strip() else None
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        """The prompt for the assistant's next turn. Only the template's own text yields control tokens."""
+    def encode(self, messages: Sequence[Message], variables: Mapping[str, object] | None = None) -> list[int]:
+        """The prompt for the assistant's next turn. Only the template's own text yields control tokens.
+
+        `variables` are JSON values for the template, such as enable_thinking. Any thread may call this.
+        """
         tokenizer = self._tokenizer
-        text = self.render(
-            [Message(role=self._hide(m["role"]), content=self._hide(m["content"])) for m in messages]
-        )
+        for message in messages:
+            if not (
+                isinstance(message, Mapping)
+                and all(isinstance(message.get(k), str) for k in ("role", "content"))
+            ):
+                raise PunaError("each message needs a role and a content, both of them text")
+        text = self.render(self._hidden(list(messages)), self._hidden(variables or {}))
         parts = tokenizer.split_special(text, parse_special=True)
         tokens = tokenizer.encode_parts(
             part if isinstance(part, int) else self._reveal(part) for part in parts
@@ -55,13 +68,16 @@ class ChatTemplate:
             else tokens
         )
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], variables: Mapping[str, object] | None = None) -> str:
         tokenizer = self._tokenizer
+        if taken := RESERVED.intersection(variables or ()):
+            raise PunaError(f"the template variable {min(taken)} is puna's to set")
         variables = {
             "messages": list(messages),
             "add_generation_prompt": True,
             "tools": None,
             "documents": None,
+            **(variables or {}),
         }
         for name, token in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos)):
             if token is not None:
@@ -81,16 +97,28 @@ class ChatTemplate:
             raise self._source.error(f"the chat template failed: {reason}")
         return reply["text"]
 
+    def _hidden(self, value: object, depth: int = 0) -> Any:
+        """A JSON value, with the control tokens in all its text disguised."""
+        if depth > 64:
+            raise PunaError("the messages or the template's variables are nested too deeply")
+        if isinstance(value, str):
+            return self._hide(value)
+        if isinstance(value, Mapping):
+            return {self._hide(str(key)): self._hidden(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hidden(item, depth + 1) for item in value]
+        if value is None or isinstance(value, int | float):
+            return value
+        raise PunaError(f"a chat template takes only JSON values, not {type(value).__name__}")
+
     def _hide(self, text: str) -> str:
         controls = self._tokenizer.controls
-        check_text(text)
-        for spelling in controls:
-            if spelling in text:
-                text = text.replace(spelling, _disguise(spelling))
+        for spelling in controls.found_in(check_text(text)):
+            text = text.replace(spelling, _disguise(spelling))
         # The start of a control token, at the very end, might be completed by the next message.
         body = text.rstrip()
-        for start in range(max(0, len(body) - len(controls[0])), len(body)) if controls else ():
-            if body[start] in "<[" and any(spelling.startswith(body[start:]) for spelling in controls):
+        for start in range(max(0, len(body) - controls.longest), len(body)):
+            if body[start] in "<[" and controls.any_starts_with(body[start:]):
                 return text[:start] + _disguise(text[start]) + text[start + 1 :]
         return text
 

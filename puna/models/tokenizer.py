@@ -1,9 +1,10 @@
 """Text to token ids and back, from a GGUF vocabulary, with the ids that llama.cpp gives."""
 
 import string
+from collections import defaultdict
 from collections.abc import Iterable
 from enum import IntEnum
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -38,6 +39,32 @@ _INFILL = {
 }
 # gpt-oss frames the parts of its answer with these, so they are printed.
 _HARMONY = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"}
+# So are the marks around reasoning, even where the file makes them control tokens.
+_THINK = {"<think>", "</think>"}
+_MARKS = {"[THINK]", "[/THINK]", "<|channel>", "<channel|>"}
+_TOOLS = {"<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
+"""Gemma 4's, which its files mark as ordinary text."""
+
+_CACHED_WORDS, _CACHED_WORD_LENGTH = 1 << 16, 64
+
+
+class Spellings:
+    """Special tokens to look for. Most of a vocabulary's thousands share a few prefixes, which texts lack."""
+
+    def __init__(self, spellings: Iterable[str]) -> None:
+        """Longest first."""
+        self._order = {spelling: index for index, spelling in enumerate(spellings)}
+        self.longest = max(map(len, self._order), default=0)
+        self._by_prefix = defaultdict(list)
+        for spelling in self._order:
+            self._by_prefix[spelling[:3]].append(spelling)
+
+    def found_in(self, text: str) -> list[str]:
+        found = [s for prefix, group in self._by_prefix.items() if prefix in text for s in group if s in text]
+        return sorted(found, key=self._order.__getitem__)
+
+    def any_starts_with(self, text: str) -> bool:
+        return any(spelling.startswith(text) for spelling in self._order)
 
 
 class Tokenizer:
@@ -48,8 +75,8 @@ class Tokenizer:
     """The model expects BOS at the start of every sequence."""
     end_tokens: frozenset[int]
     """Any of them ends an answer."""
-    controls: list[str]
-    """The spellings that give a conversation its structure, longest first."""
+    controls: Spellings
+    """Those that give a conversation its structure."""
 
     def __init__(self, source: ModelSource) -> None:
         model = source.text("tokenizer.ggml.model")
@@ -70,6 +97,7 @@ class Tokenizer:
             kinds = source.numbers("tokenizer.ggml.token_type", self.size)
             self._kinds[:] = np.where(np.isin(kinds, list(Kind)), kinds, Kind.UNUSED)
         self._classify()
+        self._encode_word = lru_cache(_CACHED_WORDS)(self._scheme.encode)
         # Phi-3's special tokens swallow the white space after them, which GGUF has no field for.
         self._strips = any(name in source.text("general.name", "").lower() for name in ("phi-3", "phi3"))
 
@@ -81,9 +109,8 @@ class Tokenizer:
     def split_special(self, text: str, parse_special: bool) -> list[str | int]:
         """Special tokens, and the text between them. Where two overlap, the longer wins."""
         parts: list[str | int] = [text]
-        for token in self._specials if parse_special else self._user_defined:
-            if (spelling := self._spellings[token]) not in text:
-                continue
+        for spelling in (self._specials if parse_special else self._user_defined).found_in(text):
+            token = self._special_ids[spelling]
             strip = self._strips and spelling not in ("<unk>", "<s>", "<|endoftext|>")
             unsplit, parts = parts, []
             for part in unsplit:
@@ -95,14 +122,14 @@ class Tokenizer:
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Tokens stay as they are, and text is encoded with no regard to special tokens."""
-        encode_word = cache(self._scheme.encode)
         tokens = []
         for part in parts:
             if isinstance(part, int):
                 tokens.append(part)
             elif part:
                 for word in self._scheme.words(part):
-                    tokens += encode_word(word)
+                    short = len(word) <= _CACHED_WORD_LENGTH
+                    tokens += self._encode_word(word) if short else self._scheme.encode(word)
         return tokens
 
     def piece(self, token: int, special: bool = False) -> bytes:
@@ -117,6 +144,7 @@ class Tokenizer:
                 return bytes.fromhex(spelling[3:5])
             except ValueError:
                 raise self._source.error(f"token {token} is marked as a byte, but is {spelling!r}") from None
+        special = special or spelling in _THINK or spelling in _MARKS
         if kind == Kind.USER_DEFINED or (special and kind in (Kind.CONTROL, Kind.UNKNOWN)):
             return spelling.encode("utf-8", "surrogateescape")
         return b""
@@ -139,11 +167,15 @@ class Tokenizer:
 
         special = np.flatnonzero((self._kinds >= Kind.UNKNOWN) & (self._kinds <= Kind.USER_DEFINED)).tolist()
         lengths = {t: len(self.piece(t, special=True)) for t in special if self._spellings[t]}
-        self._specials: list[int] = sorted(lengths, key=lambda token: -lengths[token])
-        self._user_defined = [token for token in self._specials if self.piece(token)]
-        self.controls = [
-            self._spellings[t] for t in self._specials if not self.piece(t) or self._spellings[t] in printed
-        ]
+        ids: dict[str, int] = {}
+        for token in sorted(lengths, key=lambda token: -lengths[token]):
+            ids.setdefault(self._spellings[token], token)
+        plain = {spelling for spelling, token in ids.items() if self._kinds[token] == Kind.USER_DEFINED}
+        self._special_ids = ids
+        self._specials = Spellings(ids)
+        self._user_defined = Spellings(spelling for spelling in ids if spelling in plain)
+        plain -= printed | _MARKS | _TOOLS
+        self.controls = Spellings(spelling for spelling in ids if spelling not in plain)
 
 
 def check_text(text: str) -> str:
