@@ -8,12 +8,25 @@ from typing import Any
 import numpy as np
 
 from puna.errors import PunaError
-from puna.kernels.formats import FORMATS, Tensor
+from puna.kernels.formats import FORMATS, Format, Tensor
 from puna.models.gguf_file import MAX_HEADER_BYTES
 from puna.models.mapped import incomplete, map_file
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+
+_SIZES = {
+    1: ("BOOL", "U8", "I8", "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E8M0"),
+    2: ("F16", "BF16", "U16", "I16"),
+    4: ("F32", "U32", "I32"),
+    8: ("F64", "U64", "I64"),
+}
+DTYPES = {
+    name: FORMATS.get(name) or Format(name, -1, 1, size, bits=8 * size)
+    for size, names in _SIZES.items()
+    for name in names
+}
+"""Only the three that are weight formats can go to a backend."""
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
@@ -51,18 +64,14 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     tensors = {}
     for name, entry in header.items():
         match entry:
-            case {
-                "dtype": "F32" | "F16" | "BF16",
-                "shape": [_, *_] as shape,
-                "data_offsets": [begin, end],
-            } if all(
+            case {"dtype": str(dtype)} if dtype not in DTYPES:
+                raise PunaError(f"{path}: tensor {name!r} has type {dtype!r}, which is not supported")
+            case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if all(
                 type(number) is int and number >= 0 for number in (*shape, begin, end)
-            ) and end - begin == FORMATS[entry["dtype"]].byte_count(prod(shape)):
+            ) and end - begin == DTYPES[dtype].byte_count(prod(shape)):
                 if end > len(data):
                     raise incomplete(path, f"tensor {name!r}")
-                tensors[name] = Tensor(FORMATS[entry["dtype"]], tuple(shape), data[begin:end])
-            case {"dtype": str(dtype)} if dtype not in ("F32", "F16", "BF16"):
-                raise PunaError(f"{path}: tensor {name!r} has type {dtype!r}, not F32, F16 or BF16")
+                tensors[name] = Tensor(DTYPES[dtype], tuple(shape), data[begin:end])
             case _:
                 raise PunaError(f"{path}: the header is damaged: tensor {name!r} has a bad shape or offsets")
     return tensors

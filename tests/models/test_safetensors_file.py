@@ -28,7 +28,7 @@ def test_truncation_at_any_byte_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"dtype": "F8_E4M3"}, "'a' has type 'F8_E4M3'"),
+        ({"dtype": "C64"}, "'a' has type 'C64'"),
         ({"shape": [3]}, "damaged"),
         ({"shape": [-1, -2]}, "damaged"),
         ({"shape": []}, "damaged"),

@@ -66,8 +66,9 @@ def _repack(uploader: Uploader, stack: Sequence[tuple[Tensor, ...]]) -> Array:
     done = 0
     for entry in stack:
         step = min(PIECE_BYTES // row_bytes // 16 * 16, 1 << 18)
+        sources = [tensor.data for tensor in entry]
         for first in range(0, entry[0].shape[0], step):
-            pieces = [tensor.data[first * row_bytes : (first + step) * row_bytes] for tensor in entry]
+            pieces = [data[first * row_bytes : (first + step) * row_bytes] for data in sources]
             rows = sum(map(len, pieces)) // row_bytes
             even, odd, *_ = (*map(uploader.send, pieces), None)
             kernel = Kernel(

@@ -5,6 +5,7 @@ and the minimum. Each backend has one short function a format that finds those t
 store indices into a table of signed values; their code is then the value plus `zero`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 class Format:
     name: str
     ggml_type: int
+    """-1 if GGUF has none."""
     block_weights: int
     block_bytes: int
     bits: int
@@ -31,7 +33,12 @@ class Format:
 
     @property
     def quantized(self) -> bool:
+        """Its codes are integers. FP8's are not: kernels multiply them as they do any other floats."""
         return self.group > 0
+
+    @property
+    def in_gguf(self) -> bool:
+        return self.ggml_type >= 0
 
     def byte_count(self, weights: int) -> int:
         return weights // self.block_weights * self.block_bytes
@@ -84,16 +91,36 @@ def lookup_table(name: str) -> NDArray[np.int8]:
     return np.array(quant.kvalues if quant.grid is None else quant.grid[0, 0], np.int8)
 
 
-@dataclass(frozen=True, eq=False)
+class _Bytes:
+    """A field that is given bytes, or a function that makes them."""
+
+    def __set__(self, tensor: "Tensor", source: NDArray[np.uint8] | Callable[[], NDArray[np.uint8]]) -> None:
+        assert callable(source) or source.shape == (tensor.nbytes,)
+        vars(tensor)["data"] = source
+
+    def __get__(self, tensor: "Tensor | None", owner: type) -> NDArray[np.uint8]:
+        if tensor is None:
+            raise AttributeError  # which tells `dataclass` that the field has no default
+        source: NDArray[np.uint8] | Callable[[], NDArray[np.uint8]] = vars(tensor)["data"]
+        return source() if callable(source) else source
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
     """Weights as a file stores them: row after row of whole blocks."""
 
     format: Format
     shape: tuple[int, ...]
     """Outermost first, as in NumPy: a matrix is (rows, columns)."""
-    data: NDArray[np.uint8]
-    """Flat, and usually a read-only view of a memory-mapped file."""
+    data: _Bytes = _Bytes()
+    """Flat, and usually a read-only view of a memory-mapped file.
+
+    A function given in its place is called at every read, so that a model's copies never pile up in memory.
+    """
 
     def __post_init__(self) -> None:
-        assert self.shape[-1] % self.format.block_weights == 0
-        assert self.data.shape == (self.format.byte_count(prod(self.shape)),)
+        assert prod(self.shape[-1:]) % self.format.block_weights == 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.byte_count(prod(self.shape))
