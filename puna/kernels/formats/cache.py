@@ -8,6 +8,7 @@ ties to even, saturating. NaN or infinity in a group makes its scale NaN or infi
 from typing import NamedTuple
 
 from puna.errors import PunaError
+from puna.kernels.formats.ranges import RANGES
 
 
 class CacheType(NamedTuple):
@@ -29,12 +30,14 @@ CACHE_TYPES = {
     for kind in (
         CacheType("f16", 16),
         CacheType("bf16", 16),
-        CacheType("q8_0", 8, peak=127),  # codes from -127 to 127
+        CacheType("q8_0", 8, peak=RANGES["int8"].largest),
         CacheType("q4_0", 4, peak=-8),  # from -8 to 7; of two opposite extremes, the positive one counts
-        CacheType("e4m3", 8, peak=448),
-        CacheType("e5m2", 8, peak=448),  # saturating there too; its full range would make the scale underflow
+        CacheType("e4m3", 8, peak=RANGES["e4m3"].largest),
+        CacheType("e5m2", 8, peak=RANGES["e4m3"].largest),  # its own range would make the scale underflow
     )
 }
+PEAK_DEFINES = {f"PEAK_{kind.name.upper()}": kind.peak for kind in CACHE_TYPES.values() if kind.peak}
+"""For cuda/cache_types.cuh."""
 
 
 def cache_type(name: str) -> CacheType:
