@@ -1,8 +1,8 @@
 // Attention over the paged cache, a block for each KV head, split and tile of rows.
 //
 // For prompts the warps of a block take different rows, and the tensor cores are the limit. With FEW_ROWS
-// they take different keys, and reading the cache is the limit. When GENERATING, the block also adds the
-// new token to the cache, and starts reading the old ones before the previous kernel has ended. Long
+// they take different keys, and reading the cache is the limit. With FRESH, the block also adds the
+// new tokens to the cache, and starts reading the old ones before the previous kernel has ended. Long
 // contexts are split over blocks, and the last to finish merges the parts in order.
 //
 // Shared memory: [queries][SLOTS tiles, as the cache has them][a tile widened to f16, for scaled types]
@@ -12,7 +12,7 @@
 // The matmul that follows reads the rows of padding tokens too.
 inline void clear_padding(const Attention& a, int tokens) {
   for (int token = tokens + blockIdx.x; token < a.tokens; token += gridDim.x)
-    for (int i = threadIdx.x * 4; i < a.out_stride; i += THREADS * 4)
+    for (int i = threadIdx.x * 4; i < a.kv_heads * GROUP * HEAD; i += THREADS * 4)
       *(float4*)(a.out + size_t(token) * a.out_stride + i) = {};
 }
 
@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
   const Work work = find_work(a);
   const int tokens = a.step.counts[0];
   if (work.idle()) {
-    if constexpr (GENERATING && ARCH >= 90) {
+    if constexpr (FRESH && ARCH >= 90) {
       if (lane_id() == 0) prefetch_upcoming(a, warp);
     }
     await_predecessor();
@@ -105,14 +105,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
     return;
   }
 
-  if (!GENERATING) await_predecessor();
+  if (!FRESH) await_predecessor();
 #pragma unroll
   for (int turn = 0; turn < SLOTS - 1; turn++) fetch(a, work, ring, turn, Kind(turn % 2));
-  const int element = threadIdx.x * 4;
-  const bool appends = GENERATING && work.end > work.first_position && element < HEAD;
+  const int fresh = work.first_position + own_line();  // the position of this thread's entry
   Entry entry;
-  if constexpr (GENERATING)
-    entry = load_token(a, work, queries, appends);
+  if constexpr (FRESH)
+    entry = load_fresh(a, work, queries);
   else
     load_queries(a, work, queries);
 
@@ -132,8 +131,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
     const auto next_tile = [&](auto type, Kind kind) {
       using Type = decltype(type);
       u8* tile = ring + u32(turn) % SLOTS * SLOT_BYTES;
-      if (appends && work.first_position < start + TILE)
-        Type::store(tile, work.first_position - start, element, kind == KEYS ? entry.key : entry.value);
+      if (FRESH && fresh >= start && fresh < min(start + TILE, work.end))
+        Type::store(tile, fresh - start, own_element(), kind == KEYS ? entry.key : entry.value);
       await_copies<SLOTS - 2>();
       share_writes();
       fetch(a, work, ring, turn++ + SLOTS - 1, Kind((kind + SLOTS - 1) % 2));

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from puna.errors import PunaError
 from puna.kernels.cuda.device import Device, Kernel, Plan, Program
+from puna.kernels.cuda.matmul_plan import FEW_TOKENS
 from puna.kernels.formats.cache import scale_group
 from puna.kernels.operands import Attention
-from puna.kernels.rounding import ceil_div
+from puna.kernels.rounding import ceil_div, power_of_two
 from puna.kernels.step import PAGE_TOKENS, StepShape
 
 FEW_ROWS = 256
@@ -43,6 +44,7 @@ class AttentionPlan(NamedTuple):
     plan: Plan
     row_tiles: int
     splits: int
+    norms_heads: bool
 
 
 def out_elements(head_size: int) -> int:
@@ -62,14 +64,19 @@ def choose_tiling(device: Device, attention: Attention, few_rows: bool) -> Tilin
 
 
 @lru_cache(maxsize=256)
-def plan_attention(device: Device, room: StepShape, attention: Attention) -> AttentionPlan:
+def plan_attention(
+    device: Device, room: StepShape, attention: Attention, head_norms: bool = False
+) -> AttentionPlan:
     size, group = attention.head_size, attention.heads // attention.kv_heads
     types = attention.key_type, attention.value_type
     if device.arch < 80 and any(kind.name == "bf16" for kind in types):
         raise PunaError(f"the {device.name} has no bf16 arithmetic; choose another cache type")
     few_rows = room.generating or room.tokens * group <= FEW_ROWS + 16 * room.sequences
     tiling = choose_tiling(device, attention, few_rows)
-    fused = room.generating and not any(kind.peak for kind in types) and size // 4 <= tiling.warps * 32
+    fresh = 1 if room.generating else room.tokens
+    fuses = attention.appends and few_rows and not any(kind.peak for kind in types)
+    fresh *= fuses and fresh <= FEW_TOKENS and fresh * size // 4 <= tiling.warps * 32
+    norms_heads = head_norms and fresh > 0 and size == power_of_two(size)
     program = Program.of(
         "attention.cu",
         device,
@@ -85,7 +92,10 @@ def plan_attention(device: Device, room: StepShape, attention: Attention) -> Att
         ALIBI=bool(attention.slopes),
         SINKS=bool(attention.sinks),
         FEW_ROWS=tiling.few_rows,
-        GENERATING=fused,
+        FRESH=fresh,
+        HEAD_NORMS=norms_heads,
+        AMPLIFIED=sum(map(bool, attention.frequencies)) if attention.amplitude != 1 else 0,
+        SHARPENED=bool(attention.sharpening),
         WGMMA_ATTENTION=device.has_wgmma and not tiling.few_rows,
         WARPS=tiling.warps,
         KEYS_A_WARP=16 if tiling.few_rows else tiling.keys,
@@ -93,18 +103,17 @@ def plan_attention(device: Device, room: StepShape, attention: Attention) -> Att
         RESIDENT=tiling.resident,
     )
 
-    if fused:
+    if fresh == 1:
         row_tiles = room.sequences * ceil_div(group, tiling.rows)
     else:  # each sequence may end in a tile that is not full
         row_tiles = ceil_div(room.tokens * group, tiling.rows) + room.sequences - 1
     jobs = row_tiles * attention.kv_heads * size // out_elements(size)
     # A generating step leaves half of each SM to the next matmul.
-    splits = max(1, (1 if room.generating else tiling.resident) * device.sm_count // jobs)
+    splits = max(1, (1 if room.generating or fresh else tiling.resident) * device.sm_count // jobs)
     blocks = max(jobs * splits, device.lockstep_blocks * tiling.few_rows)
     attend = Kernel(program, "attend", (blocks, 1, 1), tiling.warps * 32, tiling.shared_bytes(attention))
     append = Kernel(program, "append", (room.tokens, 1, 1), 256)
     split_jobs = jobs if splits > 1 else 0
     parked_bytes = split_jobs * splits * tiling.rows * (out_elements(size) + 4) * 4
-    return AttentionPlan(
-        Plan((attend,) if fused else (append, attend), parked_bytes, split_jobs), row_tiles, splits
-    )
+    kernels = (append, attend) if attention.appends and not fresh else (attend,)
+    return AttentionPlan(Plan(kernels, parked_bytes, split_jobs), row_tiles, splits, norms_heads)

@@ -3,10 +3,12 @@
 // A row is one query head of one token, so the heads that share a KV head share a pass over it. The grid
 // does not depend on the lengths: some blocks find that they have no rows or no keys.
 //
-// Defines: FEW_ROWS, GENERATING, WARPS, SLOTS, WINDOW.
+// Defines: FEW_ROWS, WARPS, SLOTS, SHARPENED; FRESH, if not 0, the most tokens that a sequence brings, which
+// attention then adds to the cache itself.
 #pragma once
 #include "softmax.cuh"
 
+constexpr bool GENERATING = FRESH == 1;
 constexpr int THREADS = WARPS * 32, ROWS = FEW_ROWS ? 16 : WARPS * 16;
 constexpr int TILE = FEW_ROWS ? WARPS * KEYS_A_WARP : KEYS_A_WARP;  // keys
 constexpr int FEWEST_TILES = FEW_ROWS ? 2 : 8;  // in a split: with fewer, merging costs more than it saves
@@ -16,11 +18,12 @@ constexpr int SLOT_BYTES =
 struct Work {
   const int* table;
   int first_token, first_position;  // of the sequence's tokens in this step
-  int first_row, rows;              // within the sequence
-  int begin, end;                   // keys
-  int split, splits;                // of those that have keys
-  int kv_head, first_element;       // of the values
-  int job;                          // shared by the splits
+  int tokens;
+  int first_row, rows;         // within the sequence
+  int begin, end;              // keys
+  int split, splits;           // of those that have keys
+  int kv_head, first_element;  // of the values
+  int job;                     // shared by the splits
   bool causal;
 
   int token(int row) const { return first_token + (first_row + row) / GROUP; }
@@ -51,14 +54,14 @@ inline Work find_work(const Attention& a) {
     (first_tile(middle) <= row_tile ? sequence : past) = middle;
   }
 
-  Work work{step.pages + step.table_starts[sequence], step.query_starts[sequence]};
+  Work work{table_of(step, sequence), step.query_starts[sequence]};
   work.kv_head = column / (HEAD / OUT), work.first_element = column % (HEAD / OUT) * OUT;
   work.split = blockIdx.x / columns % a.splits, work.job = row_tile * columns + column;
   work.causal = GENERATING || step.causal[sequence], work.end = step.lengths[sequence];
-  const int tokens = step.query_starts[sequence + 1] - work.first_token;
-  work.first_position = work.end - tokens;
+  work.tokens = step.query_starts[sequence + 1] - work.first_token;
+  work.first_position = work.end - work.tokens;
   work.first_row = (row_tile - first_tile(sequence)) * ROWS;
-  work.rows = min(ROWS, tokens * GROUP - work.first_row);
+  work.rows = min(ROWS, work.tokens * GROUP - work.first_row);
 
   const int begin = work.first_key(0) / TILE * TILE, end = work.key_limit(work.rows - 1);
   const int share = max(FEWEST_TILES, ceil_div(ceil_div(end - begin, TILE), a.splits)) * TILE;
@@ -68,7 +71,7 @@ inline Work find_work(const Attention& a) {
 }
 
 // Starts copying the tile that begins with key `start`. In 16-bit types, positions past the end become zeros,
-// because what the page holds there may be NaN, and a token that is being generated is left for the caller.
+// because what the page holds there may be NaN, and fresh tokens are left for the caller.
 template <class Type>
 inline void fetch_tile(const Attention& a, const Work& work, u8* to, int start, Kind kind) {
   constexpr int RUN = lesser(TILE, PAGE), PIECES = RUN / 8 * Type::BAND_BYTES / 16;
@@ -81,7 +84,7 @@ inline void fetch_tile(const Attention& a, const Work& work, u8* to, int start, 
       if (PIECES % THREADS != 0 && piece >= PIECES) break;
       const int row =
           (THREADS % HEAD ? u32(piece) / HEAD : first / HEAD + threadIdx.x / HEAD) * 8 + threadIdx.x % 8;
-      if (GENERATING && row == work.first_position - start) continue;
+      if (FRESH && row >= work.first_position - start && row < work.end - start) continue;
       copy_async(to + piece * 16, from + piece * 16, Type::SCALED || row < work.end - start);
     }
   }
@@ -107,8 +110,12 @@ inline void widen_tile(u8* squares, const u8* tile, int valid_rows) {
   }
 }
 
-inline void put_query(const Attention& a, u8* queries, int row, int element, float4 rotated) {
-  *(uint2*)(queries + square_offset(row, element)) = pack_halves<Keys::BRAIN>(rotated * (a.scale * LOG2_E));
+inline void put_query(const Attention& a, const Work& work, u8* queries, int row, int element,
+                      float4 rotated) {
+  const float sharper =
+      SHARPENED ? 1 + a.sharpening * __logf(1 + work.position(row) / a.sharpening_period) : 1;
+  *(uint2*)(queries + square_offset(row, element)) =
+      pack_halves<Keys::BRAIN>(rotated * (a.scale * LOG2_E * sharper));
 }
 
 // A prompt's queries. Rows past the last are zeros.
@@ -127,36 +134,50 @@ inline void load_queries(const Attention& a, const Work& work, u8* queries) {
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
       if (row(i) < ROWS)
-        put_query(a, queries, row(i), element(i), Rotation(a, work.position(row(i)), element(i))(values[i]));
+        put_query(a, work, queries, row(i), element(i),
+                  Rotation(a, work.position(row(i)), element(i))(values[i]));
     }
   }
 }
 
-// The queries, key and value of a generated token. All else is done while the previous kernel still runs, so
-// that one trip to L2 is all that follows it. The first HEAD / 4 threads return the entry that they appended.
-inline Entry load_token(const Attention& a, const Work& work, u8* queries, bool appends) {
-  constexpr int LINES = GENERATING ? THREADS / (HEAD / 4) : 1, EACH = ceil_div(lesser(GROUP, ROWS), LINES);
-  const int line = threadIdx.x / (HEAD / 4), element = threadIdx.x % (HEAD / 4) * 4;
+// A line is HEAD / 4 threads, which hold one head.
+constexpr int LINES = FRESH ? THREADS / (HEAD / 4) : 1;
+inline int own_line() { return threadIdx.x / (HEAD / 4); }
+inline int own_element() { return threadIdx.x % (HEAD / 4) * 4; }
+
+// The queries, keys and values of fresh tokens. All else is done while the previous kernel still runs, so
+// that one trip to L2 is all that follows it. Each line returns the entry of the token with its number.
+inline Entry load_fresh(const Attention& a, const Work& work, u8* queries) {
+  constexpr int EACH = ceil_div(lesser(GROUP * FRESH, ROWS), LINES) + !FRESH;
+  const int line = own_line(), element = own_element(), fresh = GENERATING ? 0 : min(line, work.tokens - 1);
   const auto has_row = [&](int i) { return line < LINES && line + i * LINES < work.rows; };
-  Rotation rotation(a, work.first_position, element);
+  const auto row = [&](int i) { return has_row(i) ? line + i * LINES : 0; };
+  const int position = work.first_position + fresh;
+  const HeadNorm query_norm(a.query_norm, a.query_epsilon, element),
+      key_norm(a.key_norm, a.key_epsilon, element);
+  Rotation rotation(a, position, element), rotations[EACH];
   pin(rotation.sines), pin(rotation.cosines);
-  const auto band = [&](Kind kind) {
-    return band_of(a, work.table, work.first_position, work.kv_head, kind);
-  };
-  u8 *key_band = band(KEYS), *value_band = band(VALUES);
-  for (int row = work.rows + line; line < LINES && row < ROWS; row += LINES)
-    put_query(a, queries, row, element, {});
+#pragma unroll
+  for (int i = 0; i < EACH; i++) {
+    rotations[i] = GENERATING ? rotation : Rotation(a, work.position(row(i)), element);
+    if (!GENERATING) pin(rotations[i].sines), pin(rotations[i].cosines);
+  }
+  u8* key_band = band_of(a, work.table, position, work.kv_head, KEYS);
+  u8* value_band = band_of(a, work.table, position, work.kv_head, VALUES);
+  for (int spare = work.rows + line; line < LINES && spare < ROWS; spare += LINES)
+    put_query(a, work, queries, spare, element, {});
 
   await_predecessor();
   float4 values[EACH];
 #pragma unroll
   for (int i = 0; i < EACH; i++)
-    values[i] = load_qkv(a, work.first_token, work.head(has_row(i) ? line + i * LINES : 0), element);
-  const Entry entry = Entry::load(a, work.first_token, work.kv_head, element, rotation);
+    values[i] =
+        query_norm.load(a, GENERATING ? work.first_token : work.token(row(i)), work.head(row(i)), element);
+  const Entry entry = Entry::load(a, work.first_token + fresh, work.kv_head, element, key_norm, rotation);
 #pragma unroll
   for (int i = 0; i < EACH; i++)
-    if (has_row(i)) put_query(a, queries, line + i * LINES, element, rotation(values[i]));
-  if (appends && work.first_row == 0 && work.first_element == 0)
-    entry.store(key_band, value_band, work.first_position, element);
+    if (has_row(i)) put_query(a, work, queries, row(i), element, rotations[i](values[i]));
+  if (line < work.tokens && work.split == 0 && work.first_row == 0 && work.first_element == 0)
+    entry.store(key_band, value_band, position, element);
   return entry;
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import isqrt
 from operator import mul
 from typing import Literal, NamedTuple
 
@@ -20,6 +21,25 @@ MOST_SLOTS = 10
 """In one of MMQ's rings."""
 
 
+class Finish(NamedTuple):
+    """As much of an `Epilogue` as is compiled in."""
+
+    activation: str = "IDENTITY"
+    bias_step: int = 0
+    """From one row's bias to the next one's; 0 if there is none."""
+    scaled: bool = False
+    capped: bool = False
+
+
+class Routed(NamedTuple):
+    """How a product is spread over experts."""
+
+    count: int
+    used: int
+    tile: int
+    """The staged rows in a tile of MMQ, or 1 if each token goes through few_tokens.cu by itself."""
+
+
 class Product(NamedTuple):
     """One launch: parts that are all quantized or all float, times the same activations."""
 
@@ -29,6 +49,9 @@ class Product(NamedTuple):
     tokens: int
     normalize: bool
     ending: Ending
+    finish: Finish = Finish()
+    routed: Routed | None = None
+    """Then there is one part, whose strips are one expert's."""
 
     @property
     def quantized(self) -> bool:
@@ -39,16 +62,47 @@ class Product(NamedTuple):
         """That share a token in slices.cuh. A norm needs the whole row in one."""
         return 1 if self.normalize else ceil_div(self.columns, 4096)
 
+    @property
+    def stacked(self) -> int:
+        """How many experts' gate and up matrices few_tokens.cu takes as one."""
+        return self.routed.used if self.routed and self.routed.tile == 1 and self.normalize else 1
+
+    @property
+    def side_by_side(self) -> int:
+        """The same for down."""
+        return self.routed.used if self.routed and self.routed.tile == 1 and not self.normalize else 1
+
+    @property
+    def segment(self) -> int:
+        """The columns of x for each of those."""
+        return (
+            round_up(self.columns, unit_columns(self.parts[0][0])) if self.side_by_side > 1 else self.columns
+        )
+
+    @property
+    def staged_rows(self) -> int:
+        """Each expert may leave a tile all but empty."""
+        if self.routed is None:
+            return self.tokens
+        count, used, tile = self.routed
+        return (self.tokens * used + min(count, self.tokens * used) * (tile - 1)) // tile * tile
+
     def program(self, source: str, device: Device, tile: int, **defines: int) -> Program:
         return Program.of(
             source,
             device,
             UNITS=",".join(unit_type(format) for format, _ in self.parts),
             QUANTIZED_WEIGHTS=self.quantized,
-            K=self.columns,
+            K=self.side_by_side * self.segment,
+            SEGMENT=self.segment,
+            FILLED=self.columns,
             NORMALIZE=self.normalize,
             ENDING=self.ending,
             TOKENS=tile,
+            EXPERTS=self.routed.count if self.routed else 0,
+            USED=self.routed.used if self.routed else 1,
+            EXPERT_STRIPS=self.parts[0][1] if self.routed else 1,
+            **{name.upper(): value for name, value in self.finish._asdict().items()},
             **table_defines(format for format, _ in self.parts),
             **defines,
         )
@@ -86,14 +140,25 @@ def padded_tokens(device: Device, tokens: int) -> int:
     return round_up(tokens, token_tile(device, tokens)) if tokens else 0
 
 
+def choose_routing(device: Device, tokens: int, count: int, used: int, width: int, hidden: int) -> Routed:
+    """Tokens go singly while few would share an expert. Otherwise a tile has room for most experts' tokens."""
+    fits = max(width, used * round_up(hidden, 256)) // 32 * 80 <= device.shared_budget(2) * 0.65
+    if tokens <= FEW_TOKENS and tokens * used <= max(count, used) and fits:
+        return Routed(count, used, 1)
+    usual = tokens * used / count
+    return Routed(count, used, token_tile(device, max(FEW_TOKENS + 1, round(usual + usual**0.5))))
+
+
 @lru_cache(maxsize=1024)
 def plan_matmul(device: Device, product: Product) -> MatmulPlan:
     assert product.tokens == padded_tokens(device, product.tokens)
-    if product.tokens <= FEW_TOKENS:
-        return _plan_few_tokens(device, product)
-    tile = token_tile(device, product.tokens)
+    tile = product.routed.tile if product.routed else token_tile(device, product.tokens)
+    if tile <= FEW_TOKENS:
+        return _plan_few_tokens(device, product, tile)
     if not device.has_wgmma:
         return _plan_mma(device, product, tile)
+    if product.routed:
+        return _plan_wgmma(device, product, tile)
     # A matrix with few rows may do better in smaller tiles, which need less splitting.
     return min(
         (_plan_wgmma(device, product, size) for size in {tile, 64 if tile == 128 else tile}),
@@ -129,27 +194,30 @@ def split_stream(tiles: int, turns: int, blocks: int, transfer_cost: float) -> S
     return min(shares, key=lambda share: turns_taken(share, tiles, turns, transfer_cost))
 
 
-def _plan_few_tokens(device: Device, product: Product) -> MatmulPlan:
-    tokens = product.tokens
+def _plan_few_tokens(device: Device, product: Product, tokens: int) -> MatmulPlan:
+    copies = product.tokens // tokens  # of the whole matmul: with experts, one for each token
     grids = any(format.table and format.byte_count(256) < 128 for format, _ in product.parts)
     warps = 16 if grids and tokens <= 2 else 8  # more of them hide the latency of looking up a grid
     budget = device.shared_budget(2)
     rings = device.arch >= 90 and budget >= 64 * KIB  # then the other half of an SM is the next kernel's
 
-    strips = [count for _, count in product.parts]
+    strips = [count * product.stacked for _, count in product.parts]
     costs = [count * format.byte_count(256) for format, count in product.parts]
-    shares = apportion(device.sm_count * (1 if rings else 2), costs, strips)
-    shares[-1] += max(0, device.lockstep_blocks - sum(shares))
+    shares = apportion(device.sm_count * (1 if rings else 2) // copies, costs, strips)
     strip_bytes = tokens * 16 * 4
     most_strips = budget // 6 // strip_bytes - warps  # so that the sums leave room for the rest
     shares = [max(share, ceil_div(count, most_strips)) for share, count in zip(shares, strips, strict=True)]
     shared = (max(map(ceil_div, strips, shares)) + warps) * strip_bytes
+    shares = [share * copies for share in shares]
+    shares[-1] += max(0, device.lockstep_blocks - sum(shares))
 
     # Every block staging the activations for itself saves a launch, until that takes longer than one.
-    staged_bytes = product.slices_bytes(tokens, product.columns)
-    self_staged = staged_bytes <= budget * (0.8 if not rings else 0.4 if tokens <= 4 else 0.25)
+    staged_bytes = product.slices_bytes(tokens, product.side_by_side * product.segment)
+    worthwhile = staged_bytes <= budget * (0.8 if not rings else 0.4 if tokens <= 4 else 0.25)
+    self_staged = worthwhile or bool(product.routed)
     shared += staged_bytes * self_staged
     ring_bytes = (budget - shared) // warps // 128 * 128 * rings
+    ring_bytes *= ring_bytes >= max(unit_bytes(format) for format, _ in product.parts)
     shared += warps * ring_bytes
 
     defines = {"WARPS": warps, "RING_BYTES": ring_bytes, "SELF_STAGED": self_staged}
@@ -167,9 +235,9 @@ def _plan_mma(device: Device, product: Product, tile: int) -> MatmulPlan:
     turn_columns = max(unit_columns(format) for format, _ in product.parts)
     shared = 2 * product.slices_bytes(tile, 256) * turn_columns // 256
     program = product.program("mmq_mma.cu", device, tile, STRIPS=strips, STAGE_BLOCKS=product.stage_blocks)
-    stage = Kernel(program, "stage", (product.tokens * product.stage_blocks, 1, 1), 256)
+    stage = Kernel(program, "stage", (product.staged_rows * product.stage_blocks, 1, 1), 256)
     matmul = Kernel(program, "matmul", (device.sm_count, 1, 1), strips // 2 * 32, shared)
-    staged_bytes = product.slices_bytes(product.tokens, product.columns)
+    staged_bytes = product.slices_bytes(product.staged_rows, product.columns)
     return _share_tiles(device, product, stage, matmul, strips, tile, staged_bytes)
 
 
@@ -198,10 +266,10 @@ def _plan_wgmma(device: Device, product: Product, tile: int) -> MatmulPlan:
         X_SLOTS=x_slots,
         MOST_SLOTS=MOST_SLOTS,
     )
-    stage = Kernel(program, "stage", (product.tokens, 1, 1), stage_threads)
+    stage = Kernel(program, "stage", (product.staged_rows, 1, 1), stage_threads)
     shared = weight_ring + x_slots * x_bytes
     matmul = Kernel(program, "matmul", (device.sm_count * resident, 1, 1), threads, shared)
-    return _share_tiles(device, product, stage, matmul, strips, tile, product.tokens * columns * 2)
+    return _share_tiles(device, product, stage, matmul, strips, tile, product.staged_rows * columns * 2)
 
 
 def _share_tiles(
@@ -209,7 +277,7 @@ def _share_tiles(
 ) -> MatmulPlan:
     """Fit MMQ's grid, which comes in as the most blocks that run at once, to the work."""
     formats = [format for format, _ in product.parts]
-    tiles = [ceil_div(count, strips) * (product.tokens // tile) for _, count in product.parts]
+    tiles = [ceil_div(count, strips) * (product.staged_rows // tile) for _, count in product.parts]
     turns = [ceil_div(product.columns, unit_columns(format)) for format in formats]
     # With mma.sync the work is in applying the scales, of which some formats have twice as many.
     effort = [3 if format.group == 16 and not device.has_wgmma else 2 for format in formats]
@@ -217,11 +285,12 @@ def _share_tiles(
     shares, cost = [], 0.0
     for count, length, blocks, format in zip(tiles, turns, most_blocks, formats, strict=True):
         width = unit_columns(format)
-        share = (
-            split_stream(count, length, blocks, tile / width)
-            if device.stream_k
-            else Share(min(blocks, count))
-        )
+        if not device.stream_k:
+            share = Share(min(blocks, count), split_blocks=bool(product.routed))
+        elif product.routed:  # more runs would cost more to add up than they save
+            share = Share(blocks, split_blocks=max(1, min(length, isqrt(length * width // tile))))
+        else:
+            share = split_stream(count, length, blocks, tile / width)
         shares.append(share)
         cost = max(cost, turns_taken(share, count, length, tile / width) * width * (tile + TILE_OVERHEAD))
     blocks = sum(share.blocks for share in shares)

@@ -22,12 +22,13 @@ extern "C" __global__ void __launch_bounds__(STAGE_THREADS) stage(const __grid_c
   release_successor();
   await_predecessor();
   constexpr int STAGE_LOADS = ceil_div(PADDED_K, 4 * STAGE_THREADS);
-  const int token = blockIdx.x;
+  const int token = blockIdx.x, row = EXPERTS ? source_row(m, token) : token;
+  if (row < 0) return;
   const auto column = [&](int i) -> int { return (i * STAGE_THREADS + threadIdx.x) * 4; };
   Input inputs[STAGE_LOADS];
 #pragma unroll
   for (int i = 0; i < STAGE_LOADS; i++)
-    inputs[i] = Input::load<4 * STAGE_THREADS * STAGE_LOADS != K>(m, token, column(i));
+    inputs[i] = Input::load<4 * STAGE_THREADS * STAGE_LOADS != K>(m, row, column(i));
   float4 values[STAGE_LOADS];
   float squares = 0, top = SMALLEST_PEAK;
 #pragma unroll
@@ -99,7 +100,7 @@ struct Pipeline {
 
   void feed_weights() {
     const int warp = lane_id();  // that this lane serves
-    const bool once = schedule.token_tiles() == 1;
+    const bool once = schedule.token_tiles == 1;
     int filled = 0;
     schedule.for_each_piece([&](Piece piece) {
       const u8* unit = schedule.first_unit<Unit>(piece, warp);
@@ -167,6 +168,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) matmul(const __g
       for (RingBarriers& ring : barriers) ring.full[slot].init(1), ring.empty[slot].init(WARPS * 32);
     publish_shared();
   }
+  if (EXPERTS) await_predecessor();  // the schedule depends on the routing
   __syncthreads();
   const auto with_pipeline = [&](auto role) {
     with_own_part<UNITS>(m.parts, [&](auto unit, const Part& part) {

@@ -34,6 +34,24 @@ inline T lane_max(T value) {
   return across_lanes<FROM, TO>(value, [](T a, T b) { return max(a, b); });
 }
 
+inline u32 warp_max(u32 value) {
+#if ARCH >= 80
+  return __reduce_max_sync(ALL_LANES, value);
+#else
+  return lane_max(value);
+#endif
+}
+
+// Every thread of the block gets the result. A kernel calls this once for each kind of Combine.
+template <class Combine>
+inline float across_block(float value, Combine combine) {
+  __shared__ float of_warp[32];
+  value = across_lanes(value, combine);
+  if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  return across_lanes(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : 0.f, combine);
+}
+
 // Keeps the compiler from moving the work on these registers past a wait or an asynchronous instruction.
 template <int COUNT>
 inline void pin(float (&values)[COUNT]) {
@@ -120,6 +138,8 @@ inline int sum_signed_bytes(u32 bytes) {
 inline float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+inline float4 four(float a) { return {a, a, a, a}; }
+inline float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
 // Tensor cores: c[16 x 8] += a[16 x k] b[k x 8]. Lane 4g + t holds rows g and g + 8 of a, column g of b,
 // and in c the columns 2t and 2t + 1 of row g, then those of row g + 8.

@@ -44,9 +44,10 @@ inline void write_slice(Slices slice, int token, float4 first, float4 second) {
   }
 }
 
-// This warp's share of a token's slices, as one of WARPS_A_TOKEN. Returns the lane's sum of squares.
+// This warp's share of a token's slices, from a row of x, as one of WARPS_A_TOKEN. Returns the lane's sum of
+// squares.
 template <int WARPS_A_TOKEN, int MOST_IN_FLIGHT>
-inline float write_slices(const Matmul& m, Slices slices, int token, int warp) {
+inline float write_slices(const Matmul& m, Slices slices, int token, int row, int warp) {
   constexpr int STRIDE = WARPS_A_TOKEN * 256, ROUNDS = ceil_div(K, STRIDE);
   constexpr int BATCHES = ceil_div(ROUNDS, MOST_IN_FLIGHT), IN_FLIGHT = ceil_div(ROUNDS, BATCHES);
   constexpr bool RAGGED = BATCHES * IN_FLIGHT * STRIDE != K;
@@ -60,7 +61,7 @@ inline float write_slices(const Matmul& m, Slices slices, int token, int warp) {
     Input inputs[IN_FLIGHT][2];
 #pragma unroll
     for (int i = 0; i < 2 * IN_FLIGHT; i++)
-      inputs[i / 2][i % 2] = Input::load<RAGGED>(m, token, column(i / 2, i % 2));
+      inputs[i / 2][i % 2] = Input::load<RAGGED>(m, row, column(i / 2, i % 2));
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {
       if (RAGGED && start(i) >= K) break;
@@ -80,9 +81,10 @@ extern "C" __global__ void __launch_bounds__(256) stage(const __grid_constant__ 
   release_successor();
   await_predecessor();
   const int token = blockIdx.x / STAGE_BLOCKS, piece = blockIdx.x % STAGE_BLOCKS;
-  if (token >= m.tokens) return;
+  const int row = source_row(m, token);
+  if (row < 0) return;
   float squares =
-      write_slices<8 * STAGE_BLOCKS, 2>(m, staged_tile(m, token / TOKENS), token, piece * 8 + warp_id());
+      write_slices<8 * STAGE_BLOCKS, 2>(m, staged_tile(m, token / TOKENS), token, row, piece * 8 + warp_id());
   if (NORMALIZE) squares = block_sum(squares);
   if (threadIdx.x == 0 && piece == 0) m.token_factors[token] = norm_factor(m, squares);
 }

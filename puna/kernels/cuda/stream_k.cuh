@@ -10,6 +10,9 @@
 // A warp with only a piece of its strip parks its sums. The last to arrive adds all the pieces in the order
 // of k, so the result does not depend on who that is, and nobody waits.
 //
+// With experts, each tile of tokens has its own matrix. Only the device knows how many there are, so it cuts
+// the tiles of the last round itself, each into at most the part's `split_blocks` equal runs.
+//
 // Defines: STRIPS.
 #pragma once
 #include "matmul.cuh"
@@ -23,30 +26,43 @@ struct Piece {
 struct Schedule {
   const Matmul& m;
   const Part& part;
-  int turns;
+  int turns, token_tiles, split_tiles, split_blocks;
+
+  Schedule(const Matmul& m, const Part& part, int turns) : m(m), part(part), turns(turns) {
+    token_tiles = EXPERTS ? *m.routing.tiles : m.tokens / TOKENS;
+    split_tiles = EXPERTS ? tiles() % part.blocks : part.split_tiles;
+    split_blocks =
+        EXPERTS ? split_tiles * min(part.blocks / max(split_tiles, 1), part.split_blocks) : part.split_blocks;
+  }
 
   int block() const { return blockIdx.x - part.first_block; }
-  int token_tiles() const { return m.tokens / TOKENS; }
-  int token_tile(Piece piece) const { return piece.tile % token_tiles(); }
-  // In the matrix; past the matrix's edge for some strips of the last tiles.
-  int strip_index(Piece piece, int strip) const { return piece.tile / token_tiles() * STRIPS + strip; }
-  int run_start(int of_block) const { return part.split_tiles * turns * of_block / part.split_blocks; }
-  int block_with(int turn) const { return ((turn + 1) * part.split_blocks - 1) / (part.split_tiles * turns); }
+  int strips() const { return EXPERTS ? EXPERT_STRIPS : part.strips; }
+  int row_tiles() const { return ceil_div(strips(), STRIPS); }
+  int tiles() const { return row_tiles() * token_tiles; }
+  int token_tile(Piece piece) const { return EXPERTS ? piece.tile / row_tiles() : piece.tile % token_tiles; }
+  // In the matrix or the expert; past its edge for some strips of the last tiles.
+  int strip_index(Piece piece, int strip) const {
+    return (EXPERTS ? piece.tile % row_tiles() : piece.tile / token_tiles) * STRIPS + strip;
+  }
+  int strips_before(Piece piece) const {
+    return EXPERTS ? m.routing.tile_experts[token_tile(piece)] * EXPERT_STRIPS : 0;
+  }
+  int run_start(int of_block) const { return split_tiles * turns * of_block / split_blocks; }
+  int block_with(int turn) const { return ((turn + 1) * split_blocks - 1) / (split_tiles * turns); }
 
   // A strip past the edge repeats the last rows, and its results are dropped.
   template <class Unit>
   const u8* first_unit(Piece piece, int strip) const {
-    return part.units +
-           (size_t(min(strip_index(piece, strip), part.strips - 1)) * turns + piece.begin) * Unit::BYTES;
+    const size_t index = strips_before(piece) + min(strip_index(piece, strip), strips() - 1);
+    return part.units + (index * turns + piece.begin) * Unit::BYTES;
   }
 
   template <class Work>
   void for_each_piece(Work work) const {
-    const bool splits = block() < part.split_blocks;
-    int turn = splits ? run_start(block()) : 0, whole = part.split_tiles + block();
-    const int run_end = splits ? run_start(block() + 1) : 0,
-              tiles = ceil_div(part.strips, STRIPS) * token_tiles();
-    while (turn < run_end || whole < tiles) {
+    const bool splits = block() < split_blocks;
+    int turn = splits ? run_start(block()) : 0, whole = split_tiles + block();
+    const int run_end = splits ? run_start(block() + 1) : 0;
+    while (turn < run_end || whole < tiles()) {
       Piece piece{whole, 0, turns};
       if (turn < run_end) {
         piece.tile = turn / turns, piece.begin = turn % turns;
@@ -107,7 +123,7 @@ struct Schedule {
   }
 
   void finish(float (&sums)[SUMS], Piece piece, int strip) const {
-    if (strip_index(piece, strip) >= part.strips) return;
+    if (strip_index(piece, strip) >= strips()) return;
     if (piece.end - piece.begin < turns && !fix_up(sums, piece.tile, strip)) return;
     const int first_token = token_tile(piece) * TOKENS + lane_id() % 4 * 2;
     const int row = strip_index(piece, strip) * 16 + lane_id() / 4 * 2;
@@ -117,10 +133,13 @@ struct Schedule {
       const float2 factors = *(const float2*)(m.token_factors + first_token + 2 * i);
       sums[i] *= factors.x, sums[i + 1] *= factors.y, sums[i + 2] *= factors.x, sums[i + 3] *= factors.y;
     }
+    const float2 bias = bias_pair(m, part, strips_before(piece) * 16 + row);
 #pragma unroll
     for (int i = 0; i < SUMS; i += 4) {
-      finish_pair(m, part, first_token + 2 * i, row, sums[i], sums[i + 2]);
-      finish_pair(m, part, first_token + 2 * i + 1, row, sums[i + 1], sums[i + 3]);
+      const int token = first_token + 2 * i;
+      const int2 to = EXPERTS ? *(const int2*)(m.routing.pairs + token) : int2{token, token + 1};
+      if (!EXPERTS || to.x >= 0) finish_pair(m, part, to.x, row, sums[i], sums[i + 2], bias);
+      if (!EXPERTS || to.y >= 0) finish_pair(m, part, to.y, row, sums[i + 1], sums[i + 3], bias);
     }
   }
 };
