@@ -4,7 +4,7 @@ Work is described once to a `Recorder` and then replayed for each step. Replayin
 before the device has finished; `read`, `synchronize` and `Sampled.tokens` wait for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from puna.kernels.draws import Draw, Sampled
@@ -30,6 +30,9 @@ from puna.kernels.step import Span, StepShape
 class Record(Protocol):
     def replay(self, step: Sequence[Span], feed: Sampled | None = None) -> None:
         """Run on `step`. With `feed`, the latest sampling, its tokens take the place of the step's."""
+
+    def parts(self, step: Sequence[Span], feed: Sampled | None = None) -> Iterator[None]:
+        """The same, yielding once each part is queued."""
 
 
 class Recorder(Protocol):
@@ -96,6 +99,9 @@ class Recorder(Protocol):
         From the first `select` on, every operation covers the rows that need logits, rather than the tokens.
         """
 
+    def pause(self) -> None:
+        """End one part of the record, which may be empty."""
+
     def finish(self) -> Record: ...
 
 
@@ -127,6 +133,9 @@ class Backend(Protocol):
 
     def grow(self, cache: Memory | None, byte_count: int) -> Memory:
         """Room for one layer's pages or states: the contents of `cache`, and then anything."""
+
+    def copy(self, cache: Memory, to: int, source: int, byte_count: int) -> None:
+        """Bytes within one allocation, after all that is queued."""
 
     def bucket(self, shape: StepShape) -> StepShape:
         """The room of the record that serves steps of this shape. A bucket is its own bucket."""

@@ -7,11 +7,12 @@ import pytest
 from puna.errors import PunaError
 from puna.kernels.cuda.attention_plan import plan_attention
 from puna.kernels.cuda.device import KNOWN_DEVICES, Program
-from puna.kernels.cuda.matmul_plan import Product, plan_matmul
+from puna.kernels.cuda.matmul_plan import Finish, Product, Routed, plan_matmul
+from puna.kernels.cuda.row_plans import plan_blend, plan_delta_net, plan_grouping
 from puna.kernels.cuda.units import weights_program
 from puna.kernels.formats import FORMATS
 from puna.kernels.formats.cache import CACHE_TYPES
-from puna.kernels.operands import Attention
+from puna.kernels.operands import Attention, DeltaNet, Gate, Norm, Rows
 from puna.kernels.step import StepShape
 
 compiler = pytest.importorskip("puna.kernels.cuda.compiler", reason="needs NVRTC, which the extra `lint` has")
@@ -46,6 +47,23 @@ def test_each_generation(device):
         assert_compiles(
             device, plan_attention(device, room, Attention(8, 2, 128, 1.0, ())).plan.kernels[-1].program
         )
+
+
+@pytest.mark.parametrize("device", DEVICES[::2] + DEVICES[3:4], ids=lambda device: f"sm_{device.arch}")
+def test_experts_and_row_kernels(device):
+    for tile, normalize in (1, True), (1, False), (16, True):
+        finish, routed = Finish("CLAMPED" if normalize else "IDENTITY", bias_step=1), Routed(32, 4, tile)
+        ending = "GATE_PAIRS" if normalize else "ADD"
+        product = Product(((FORMATS["Q4_0"], 180),), 2880, 4, normalize, ending, finish, routed)
+        assert_compiles(device, plan_matmul(device, product).plan.kernels[-1].program)
+    row, taps = Rows(None, 1, 768, 768), Rows(None, 4, 8192, 8192)
+    assert_compiles(device, plan_grouping(device, 512, 2880, routed)[0].program)
+    assert_compiles(device, plan_blend(device, 1, 768, Norm(row, 1e-5, row), Gate(row, "gelu"), True).program)
+    net = DeltaNet(16, 32, 128, 128, taps, row, row)
+    assert_compiles(device, plan_delta_net(device, StepShape(1, 1, 1, 1, True), net)[0].program)
+    drafts = StepShape(4, 1, 4, 1, False)
+    attention = Attention(8, 2, 256, 1.0, (1.0,), amplitude=1.2, sharpening=0.1)
+    assert_compiles(device, plan_attention(device, drafts, attention, True).plan.kernels[-1].program)
 
 
 @pytest.mark.parametrize(("name", "device"), list(zip(CACHE_TYPES, cycle(DEVICES))), ids=CACHE_TYPES)

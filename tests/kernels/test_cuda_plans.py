@@ -8,7 +8,14 @@ import pytest
 from puna.errors import PunaError
 from puna.kernels.cuda.attention_plan import plan_attention
 from puna.kernels.cuda.device import KNOWN_DEVICES
-from puna.kernels.cuda.matmul_plan import Product, apportion, padded_tokens, plan_matmul, split_stream
+from puna.kernels.cuda.matmul_plan import (
+    Product,
+    apportion,
+    choose_routing,
+    padded_tokens,
+    plan_matmul,
+    split_stream,
+)
 from puna.kernels.formats import FORMATS
 from puna.kernels.formats.cache import CACHE_TYPES
 from puna.kernels.operands import Attention
@@ -42,6 +49,25 @@ def test_every_matmul_fits_the_device(device):
         plan, shares, *_ = plan_matmul(device, shape)
         assert_launchable(device, plan)
         assert plan.kernels[-1].grid[0] == sum(share.blocks for share in shares)
+
+
+@DEVICES
+def test_every_expert_matmul_fits_the_device(device):
+    families = [
+        (128, 8, 2048, 768),
+        (8, 2, 6144, 16384),
+        (32, 4, 2880, 2880),
+        (512, 10, 4096, 1024),
+        (4, 1, 64, 32),
+    ]
+    for name, (count, used, width, hidden), tokens in product(
+        ["Q4_K", "Q8_0", "F16"], families, [1, 4, 8, 64, 2048]
+    ):
+        routed, format = choose_routing(device, tokens, count, used, width, hidden), FORMATS[name]
+        for rows, columns, normalize in (2 * hidden, width, True), (width, hidden, False):
+            shape = Product(((format, rows // 16),), columns, tokens, normalize, "STORE", routed=routed)
+            assert_launchable(device, plan_matmul(device, shape).plan)
+            assert shape.staged_rows >= tokens * used and shape.staged_rows % routed.tile == 0
 
 
 @DEVICES

@@ -75,6 +75,9 @@ class CudaBackend:
             self.gpu.copy(larger, cache, cache.nbytes)
         return larger
 
+    def copy(self, cache: Array, to: int, source: int, byte_count: int) -> None:
+        self.gpu.copy(cache[to:], cache[source:], byte_count)
+
     def bucket(self, shape: StepShape) -> StepShape:
         tokens, logits = (padded_tokens(self.gpu.device, count) for count in (shape.tokens, shape.logits))
         sequences = tokens if shape.generating else min(tokens, power_of_two(shape.sequences))

@@ -136,7 +136,7 @@ class Gpu:
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """A function that runs `launches`, as one graph."""
-        if not self.device.graphs:
+        if not (self.device.graphs and launches):
             return lambda: self.run(launches)
         self.load({launch.kernel for launch in launches})
         self.stream.begin_capture()

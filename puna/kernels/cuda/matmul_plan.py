@@ -141,7 +141,7 @@ def padded_tokens(device: Device, tokens: int) -> int:
 
 
 def choose_routing(device: Device, tokens: int, count: int, used: int, width: int, hidden: int) -> Routed:
-    """Tokens go singly while few would share an expert. Otherwise a tile has room for most experts' tokens."""
+    """Tokens go singly while few would share an expert. Otherwise a tile holds most experts' tokens."""
     fits = max(width, used * round_up(hidden, 256)) // 32 * 80 <= device.shared_budget(2) * 0.65
     if tokens <= FEW_TOKENS and tokens * used <= max(count, used) and fits:
         return Routed(count, used, 1)

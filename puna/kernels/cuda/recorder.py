@@ -1,9 +1,9 @@
 """Turning the decoder's operations into launches, and those into a graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from math import tau
 
 import numpy as np
@@ -41,17 +41,23 @@ class CudaRecord:
     room: StepShape
     step: Array
     launches: Sequence[Launch]
-    run: Callable[[], None]
+    runs: Sequence[Callable[[], None]]
     kept: Sequence[object]
     """What the launches point to."""
 
     def replay(self, step: Sequence[Span], feed: Sampled | None = None) -> None:
+        for _ in self.parts(step, feed):
+            pass
+
+    def parts(self, step: Sequence[Span], feed: Sampled | None = None) -> Iterator[None]:
         self.gpu.enter()
         self.gpu.upload(self.step, np.array(pack(step, self.room), np.int32))
         if feed is not None:
             assert isinstance(feed, DeviceSampled)
             self.gpu.copy(self.step, feed.on_device, 4 * len(step))
-        self.run()
+        for run in self.runs:
+            run()
+            yield
 
 
 class CudaRecorder:
@@ -61,6 +67,7 @@ class CudaRecorder:
         self._step = gpu.empty((self._layout.size,), np.int32)
         self._step_arrays = arguments.Step(*(address(self._step) + 4 * start for start in self._layout[:-1]))
         self._selected = False
+        self._pauses: list[int] = []
         self._launches: list[Launch] = []
         self._attention: arguments.Attention | None = None  # the latest, until it is told what to prefetch
         self._kept: list[object] = []
@@ -180,11 +187,15 @@ class CudaRecorder:
             self._step[self._layout.logit_rows :],
         )
 
+    def pause(self) -> None:
+        self._pauses.append(len(self._launches))
+
     def finish(self) -> CudaRecord:
         # Sampling follows, and is compiled beside the rest rather than while an answer is being timed.
         self._gpu.load({sampling_kernel(self._device, 1), *(launch.kernel for launch in self._launches)})
-        run = self._gpu.capture(self._launches)
-        return CudaRecord(self._gpu, self._room, self._step, self._launches, run, self._kept)
+        cuts = pairwise([0, *self._pauses, len(self._launches)])
+        runs = [self._gpu.capture(self._launches[start:end]) for start, end in cuts]
+        return CudaRecord(self._gpu, self._room, self._step, self._launches, runs, self._kept)
 
     def add(self, kernels: Sequence[Kernel], *values: Argument) -> None:
         self._launches += [Launch(kernel, values) for kernel in kernels]
