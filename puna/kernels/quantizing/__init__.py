@@ -1,0 +1,1 @@
+"""Quantizers and dequantizers for NumPy and CuPy arrays."""
