@@ -34,3 +34,35 @@ def record(backend, room, operation, *arguments):
 
 def same_bits(a, b):
     return np.array_equal(a.view(np.uint32), b.view(np.uint32))
+
+
+def vector(backend, values):
+    """One row, or None."""
+    return None if values is None else upload(backend, np.reshape(values, (1, -1)))
+
+
+class Stage:
+    """The buffers of one record. With `logits`, its operations follow a `select` of that many rows."""
+
+    def __init__(self, backend, tokens, logits=None):
+        self.backend, self.step = backend, prompt([0] * tokens, logits or 1)
+        self.room = room_for(backend, self.step)
+        self.ops = backend.recorder(self.room)
+        self.live, self.count = tokens, self.room.tokens
+        if logits:
+            self.ops.select(backend.rows(self.room.logits, 16), self.upload(np.zeros((tokens, 16))))
+            self.live, self.count = logits, self.room.logits
+
+    def upload(self, values):
+        return upload(self.backend, values, self.count)
+
+    def empty(self, width):
+        return self.backend.rows(self.count, width)
+
+    def run(self, out):
+        self.record = self.ops.finish()
+        return self.replay(out)
+
+    def replay(self, out):
+        self.record.replay(self.step)
+        return self.backend.read(out.first(self.live))

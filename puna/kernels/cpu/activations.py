@@ -6,6 +6,7 @@ all; 32 bytes of codes; and, in the split form, 32 bytes of signs.
 An offset, times the minimum of a group of weights, is what the group's dot product lacks.
 """
 
+from contextlib import AbstractContextManager
 from enum import Enum
 
 from puna.kernels.cpu.builder import (
@@ -21,7 +22,7 @@ from puna.kernels.cpu.builder import (
     Pointer,
     Value,
 )
-from puna.kernels.cpu.elementary import nearest_integer
+from puna.kernels.cpu.elementary import inverse_root, nearest_integer
 from puna.kernels.cpu.isa import Isa
 from puna.kernels.formats import Format
 from puna.kernels.rounding import ceil_div
@@ -73,6 +74,11 @@ class Packet:
         return (self.start + (_SIGNS + column)).view(I32).load()
 
 
+def token_block(item: Value, tokens: Pointer) -> AbstractContextManager[Value]:
+    """A loop over an item's share of the live rows."""
+    return item.b.loop(item * TOKENS_PER_ITEM, ((item + 1) * TOKENS_PER_ITEM).min(tokens[0]))
+
+
 def _quantize(b: Builder, form: Form, packet: Packet, x: Value) -> None:
     # Compared as integers, NaN is the largest, and so reaches the scale.
     largest = (x.view(I32) & 0x7FFFFFFF).reduce(Value.max).view(F32).max(1e-30)
@@ -81,11 +87,11 @@ def _quantize(b: Builder, form: Form, packet: Packet, x: Value) -> None:
     codes = wide.max(-128).min(127).to(I8)  # all are in range, but narrowing is cheapest when it saturates
     if form is Form.SPLIT:
         packet.start[_CODES], packet.start[_SIGNS] = codes.max(-codes), (codes < 0).to(I8)
-        wide = wide.min(0)
     else:
         packet.start[_CODES] = codes
     low, high = (wide.shuffle(range(first, first + 16)).sum() for first in (0, 16))
-    for slot, total in (_HALF_OFFSETS, low), (_HALF_OFFSETS + 1, high), (_OFFSET, low + high):
+    whole = wide.min(0).sum() if form is Form.SPLIT else low + high
+    for slot, total in (_HALF_OFFSETS, low), (_HALF_OFFSETS + 1, high), (_OFFSET, whole):
         packet.floats[slot] = (-total).to(F32) * scale
 
 
@@ -95,7 +101,7 @@ def _inverse_rms(b: Builder, row: Pointer, width: Value, epsilon: float) -> Valu
         inside = b.vector(I32, range(PACKET_COLUMNS)) < (width - column).to(I32)
         x = inside.select((row + column).load(PACKET_COLUMNS), 0.0)
         squares.store(x.fma(x, squares.load()))
-    return b.constant(F32, 1.0) / b.call("llvm.sqrt.f32", F32, squares.load().sum() / width.to(F32) + epsilon)
+    return inverse_root(squares.load().sum() / width.to(F32) + epsilon)
 
 
 def prepare(
@@ -112,7 +118,7 @@ def prepare(
     tokens: Integers,
 ) -> None:
     """With an `epsilon`, the rows are normalized and multiplied by `weight`."""
-    with b.loop(item * TOKENS_PER_ITEM, ((item + 1) * TOKENS_PER_ITEM).min(tokens[0])) as token:
+    with token_block(item, tokens) as token:
         factor = None if epsilon is None else _inverse_rms(b, x[token], width, epsilon)
         with b.loop(0, width, PACKET_COLUMNS) as column:
             values = (x[token] + column).load(PACKET_COLUMNS)

@@ -60,14 +60,15 @@ def _blocks(step: Sequence[Span], share: int, window: int) -> Iterator[Task]:
     for span in step:
         length = span.start + len(span.tokens)
         open_end, reach = 0 if span.causal else length, window or length
+        own_table = table + len(span.pages) if window and span.window_pages else table
         for position in range(span.start, length, size):
             count = min(size, length - position)
             last = position + count - 1
             first_key, last_key = max(0, position - reach + 1), min(max(last, open_end - 1), last + reach - 1)
             pages = first_key // PAGE_TOKENS, last_key // PAGE_TOKENS + 1
-            yield Task(token, count, position, open_end, table, *pages, part=0, parts=1, leads=True)
+            yield Task(token, count, position, open_end, own_table, *pages, part=0, parts=1, leads=True)
             token += count
-        table += len(span.pages)
+        table += len(span.pages) + len(span.window_pages)
 
 
 def plan(step: Sequence[Span], share: int, window: int = 0) -> tuple[list[Task], list[Task]]:

@@ -1,10 +1,12 @@
 """Elementary functions of f32 scalars and vectors."""
 
-from math import e, log2
+from math import e, log2, pi, sqrt
 
 from puna.kernels.cpu.builder import F32, I32, Value
+from puna.kernels.operands import Activation
 
 LOG2_E = log2(e)
+CLAMP = 7.0
 
 _ROUNDER = 1.5 * 2**23
 """Added to a small float, it leaves the nearest integer in the lowest bits."""
@@ -51,5 +53,24 @@ def tanh(x: Value) -> Value:
     return (square < 0.09).select(near, (growth - 1.0) / (growth + 1.0))
 
 
-def silu(x: Value) -> Value:
-    return x / (exp2((x * -LOG2_E).min(127.0)) + 1.0)
+def exp(x: Value) -> Value:
+    return exp2((x * LOG2_E).min(127.0))
+
+
+def inverse_root(x: Value) -> Value:
+    return x.b.constant(F32, 1.0) / x.b.call("llvm.sqrt.f32", F32, x)
+
+
+def softplus(x: Value) -> Value:
+    return x.max(0.0) + log(exp(x.min(-x)) + 1.0)
+
+
+def activate(activation: Activation, x: Value) -> Value:
+    """Each is a factor times a sigmoid. "clamped" gives its gate's share of the result."""
+    factor = x.b.constant(x.type, 1.0) if activation == "sigmoid" else x
+    if activation == "gelu":
+        x = (x * x).fma(0.044715, 1.0) * x * sqrt(8 / pi)
+    elif activation == "clamped":
+        factor = x.min(CLAMP)
+        x = factor * 1.702
+    return factor / (exp2((x * -LOG2_E).min(127.0)) + 1.0)

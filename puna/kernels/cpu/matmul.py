@@ -3,29 +3,51 @@
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import product
+from typing import get_args
 
 from puna.kernels.cpu import amx, products
-from puna.kernels.cpu.builder import F32, Builder, ByteRows, FloatRows, Index, Integers, Pointer, Table, Value
-from puna.kernels.cpu.elementary import silu
+from puna.kernels.cpu.builder import (
+    F32,
+    Builder,
+    ByteRows,
+    FloatRows,
+    Floats,
+    Index,
+    Integers,
+    Pointer,
+    Real,
+    Table,
+    Value,
+)
+from puna.kernels.cpu.elementary import CLAMP, activate, tanh
 from puna.kernels.cpu.isa import Isa
 from puna.kernels.cpu.memory import LINE_BYTES
-from puna.kernels.cpu.tiles import Method, Tile
+from puna.kernels.cpu.tiles import MOST_PANELS, Method, Tile
 from puna.kernels.cpu.weights import interleave
 from puna.kernels.formats import Format
+from puna.kernels.operands import Activation
+
+RUN_WORDS = 3
+"""A run of tokens: the first, the end, and which of the matrices in a stack of experts multiplies them."""
 
 
 class Finish(IntEnum):
-    """What becomes of a product p, given what the output held."""
+    """What becomes of a product p, once it has its bias and scale."""
 
     STORE = 0
     ADD = 1
-    GATE = 2
-    """silu(out) * p"""
+    CAP = 2
+    ACTIVATE = 3
+    GATE = 4
+    """activation(out) * p"""
 
 
-def scratch_bytes(isa: Isa, tile: Tile, columns: int) -> int:
-    """For one thread: a tile's sums, and a strip at 4 bytes a weight, or at 2 beside a repacked panel."""
-    return 4 * tile.panels * isa.lanes * (tile.tokens + columns + LINE_BYTES)
+def scratch_bytes(isa: Isa, columns: int) -> int:
+    """For one thread: a tile's sums, and a strip at 4 bytes a weight, or at 2 beside a repacked panel.
+
+    It is the same for every tile, since the calls of one stage must agree on which bytes are whose.
+    """
+    return 4 * MOST_PANELS * isa.lanes * (amx.TOKENS + columns + LINE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -63,12 +85,29 @@ class Strip:
         return [scratch + room * p for p in range(tile.panels)]
 
 
-def _finish(b: Builder, target: Pointer, sums: Value, finish: Value) -> None:
-    result, lanes = b.variable(sums), sums.type.lanes
+def _bias(b: Builder, bias: Pointer, step: Value, row: Value, lanes: int) -> Value:
+    """For the panel that starts at `row`, where each row's is `step` from the next. At 0 there is none."""
+    values = b.variable(b.constant(F32[lanes], 0.0))
+    for apart in 1, 2:
+        with b.when(step.equals(apart)):
+            values.store((bias + row * apart).load(lanes * apart).shuffle(range(0, lanes * apart, apart)))
+    return values.load()
+
+
+def _finish(b: Builder, target: Pointer, p: Value, finish: Value, activation: Value, softcap: Value) -> None:
+    result, lanes = b.variable(p), p.type.lanes
     with b.when(finish.equals(Finish.ADD.value)):
-        result.store(target.load(lanes) + sums)
-    with b.when(finish.equals(Finish.GATE.value)):
-        result.store(silu(target.load(lanes)) * sums)
+        result.store(target.load(lanes) + p)
+    with b.when(finish.equals(Finish.CAP.value)):
+        result.store(tanh(p / softcap) * softcap)
+    with b.when(finish > Finish.CAP.value):
+        gated = finish.equals(Finish.GATE.value)
+        x, up = gated.select(target.load(lanes), p), gated.select(p, 1.0)
+        for index, name in enumerate(get_args(Activation)):
+            with b.when(activation.equals(index)):
+                result.store(
+                    activate(name, x) * (up.max(-CLAMP).min(CLAMP) + 1.0 if name == "clamped" else up)
+                )
     target.store(result.load())
 
 
@@ -89,14 +128,23 @@ def multiply(
     blocks: Value,
     tokens: Integers,
     item_panels: Value,
-    item_tokens: Value,
+    runs: Integers,
+    bias: Floats,
+    bias_step: Value,
+    scale: Real,
     finish: Value,
+    activation: Value,
+    softcap: Real,
 ) -> None:
-    """An item is `item_panels` by `item_tokens`. `x` is prepared, and has room for whole tiles."""
+    """An item is `item_panels` by a run of tokens. `x` is prepared, and has room for whole tiles.
+
+    In a stack of experts, each has `rows` rows, which are whole panels.
+    """
     panel_count = (rows + (isa.lanes - 1)) // isa.lanes
     across = (panel_count + item_panels - 1) // item_panels
-    first_panel, first_token = item % across * item_panels, item // across * item_tokens
-    end_token = (first_token + item_tokens).min(tokens[0])
+    first_panel, run = item % across * item_panels, runs + item // across * RUN_WORDS
+    first_token, end_token, first_row = run[0], run[1].min(tokens[0]), run[2] * rows
+    weights = Table(weights[first_row if mapped else first_row // isa.lanes], weights.stride_bytes)
     end_panel = (first_token < end_token).select((first_panel + item_panels).min(panel_count), 0)
     # Streamed panels lie far apart, so that each runs on into the next strip as one long stream.
     streamed = tile.method is Method.STREAM
@@ -116,7 +164,10 @@ def multiply(
             else:
                 products.multiply_tile(isa, format, tile, sums, panels, inputs, blocks)
             with b.loop(0, tile.panels) as p, b.when(first + apart * p < panel_count):
+                column = strip.index(p) * isa.lanes
+                offsets = _bias(b, bias, bias_step, first_row + column, isa.lanes)
                 with b.loop(0, (end_token - token).min(tile.tokens)) as t:
-                    _finish(b, out[token + t] + strip.index(p) * isa.lanes, sums[t * tile.panels + p], finish)
+                    result = (sums[t * tile.panels + p] + offsets) * scale.to(F32)
+                    _finish(b, out[token + t] + column, result, finish, activation, softcap.to(F32))
     if unit:
         unit.release()

@@ -10,6 +10,9 @@ from puna.kernels.cpu.isa import Isa
 from puna.kernels.formats import Format
 from puna.kernels.rounding import ceil_div, round_up
 
+MOST_PANELS = 4
+"""In any tile."""
+
 _FEW_TOKENS = 8
 """Up to this many, or twice as many for 8-bit codes, decoding in registers beats a trip through scratch."""
 _FEW_GRID_TOKENS = 2
@@ -85,3 +88,9 @@ def choose_items(
         across = ceil_div(wanted, ceil_div(tokens, item_tokens))
     item_panels = round_up(ceil_div(panels, across), tile.panels)
     return Items(item_panels, item_tokens, ceil_div(panels, item_panels) * ceil_div(tokens, item_tokens))
+
+
+def choose_expert_panels(tile: Tile, panels: int, panel_bytes: int, runs: int, threads: int) -> int:
+    """In an item of one expert's matrix, when a stage has at least `runs` runs of tokens."""
+    across = max(ceil_div(threads * _ITEMS_PER_THREAD, runs), panels * panel_bytes // _STREAMED_BYTES)
+    return round_up(ceil_div(panels, across), tile.panels)

@@ -1,0 +1,193 @@
+"""The gated delta net: first all that is the same for every token, and then the recurrence.
+
+A slot holds each head's state, then the last three inputs. The columns of a state are independent, so it
+lies in strips, and a strip stays in L1 while all of a sequence's tokens pass over it.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from puna.kernels.cpu.activations import token_block
+from puna.kernels.cpu.builder import (
+    F32,
+    Builder,
+    ByteRows,
+    FloatRows,
+    Floats,
+    IntegerRows,
+    Integers,
+    Pointer,
+    Table,
+    Value,
+)
+from puna.kernels.cpu.elementary import activate, exp, inverse_root, softplus
+from puna.kernels.cpu.isa import Isa
+from puna.kernels.cpu.memory import LINE_BYTES
+from puna.kernels.step import Span
+
+SPAN_WORDS = 5
+
+_HISTORY = 3
+_EPSILON = 1e-6
+
+
+class Shape(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+
+    @property
+    def width(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def mixed_floats(self) -> int:
+        """A convolved row is followed by each value head's decay and rate."""
+        return self.width + 2 * self.value_heads
+
+    def columns(self, head: Value) -> tuple[Value, Value, Value, Value]:
+        """Where a value head finds its query, key, value and rates in a convolved row."""
+        query, keys = head % self.key_heads * self.key_size, self.key_heads * self.key_size
+        return query, query + keys, head * self.value_size + 2 * keys, head * 2 + self.width
+
+    def history(self, slot: Pointer, row: Value) -> Pointer:
+        return slot.view(F32) + (row * self.width + self.value_heads * self.key_size * self.value_size)
+
+
+def spans_of(step: Sequence[Span]) -> list[tuple[int, ...]]:
+    ends = accumulate(len(span.tokens) for span in step)
+    return [
+        (end - len(span.tokens), end, span.start, *span.slots) for span, end in zip(step, ends, strict=True)
+    ]
+
+
+class _Sequence(NamedTuple):
+    first: Value
+    end: Value
+    fresh: Value
+    source: Pointer
+    target: Pointer
+
+    @classmethod
+    def of(cls, index: Value, spans: Table, states: Table) -> "_Sequence":
+        first, end, position, source, target = (spans[index][word] for word in range(SPAN_WORDS))
+        return cls(first, end, position.equals(0), states[source], states[target])
+
+    def input(self, shape: Shape, qkv: Table, zeros: Pointer, token: Value) -> Pointer:
+        """The row of a token, which may be up to three before the first."""
+        earlier = zeros.choose(self.fresh, shape.history(self.source, token - self.first + _HISTORY))
+        return earlier.choose(token < self.first, qkv[token])
+
+
+def convolve(
+    b: Builder,
+    isa: Isa,
+    shape: Shape,
+    *,
+    item: Value,
+    mixed: FloatRows,
+    qkv: FloatRows,
+    rates: FloatRows,
+    taps: FloatRows,
+    decay: Floats,
+    step_bias: Floats,
+    states: ByteRows,
+    spans: IntegerRows,
+    owners: Integers,
+    zeros: Floats,
+    tokens: Integers,
+) -> None:
+    """For a few tokens: one query and key head, and the value heads that use them."""
+    key_head, lanes = item % shape.key_heads, isa.lanes
+    with token_block(item // shape.key_heads, tokens) as token:
+        sequence, row = _Sequence.of(owners[token], spans, states), mixed[token]
+        inputs = [sequence.input(shape, qkv, zeros, token - (_HISTORY - tap)) for tap in range(_HISTORY + 1)]
+
+        def mix(first: Value, size: int) -> Value:
+            """Fill these columns, and give the sum of their squares."""
+            squares = b.variable(b.constant(F32[lanes], 0.0))
+            with b.loop(first, first + size, lanes) as at:
+                total = b.constant(F32[lanes], 0.0)
+                for tap, x in enumerate(inputs):
+                    total = (x + at).load(lanes).fma((taps[tap] + at).load(lanes), total)
+                row[at] = y = activate("silu", total)
+                squares.store(y.fma(y, squares.load()))
+            return squares.load().sum()
+
+        for first, scale in zip(shape.columns(key_head), (shape.key_size**-0.5, 1.0), strict=False):
+            factor = inverse_root(mix(first, shape.key_size) + _EPSILON) * scale
+            with b.loop(first, first + shape.key_size, lanes) as at:
+                row[at] = (row + at).load(lanes) * factor
+        with b.loop(key_head, shape.value_heads, shape.key_heads) as head:
+            _, _, value, pair = shape.columns(head)
+            mix(value, shape.value_size)
+            row[pair] = exp(decay[head] * softplus(rates[token][head + shape.value_heads] + step_bias[head]))
+            row[pair + 1] = activate("sigmoid", rates[token][head])
+
+
+def remember(
+    b: Builder,
+    isa: Isa,
+    shape: Shape,
+    *,
+    item: Value,
+    qkv: FloatRows,
+    states: ByteRows,
+    spans: IntegerRows,
+    zeros: Floats,
+) -> None:
+    """Keep one sequence's last inputs. The oldest goes first, as the others may move down in one slot."""
+    sequence = _Sequence.of(item, spans, states)
+    with b.loop(0, _HISTORY) as row:
+        source = sequence.input(shape, qkv, zeros, sequence.end - _HISTORY + row)
+        with b.loop(0, shape.width, isa.lanes) as at:
+            shape.history(sequence.target, row)[at] = (source + at).load(isa.lanes)
+
+
+def recur(
+    b: Builder,
+    isa: Isa,
+    shape: Shape,
+    *,
+    item: Value,
+    out: FloatRows,
+    mixed: FloatRows,
+    states: ByteRows,
+    spans: IntegerRows,
+) -> None:
+    """One value head of one sequence. The pass that updates a strip also takes the query and the next key."""
+    sequence, head = _Sequence.of(item // shape.value_heads, spans, states), item % shape.value_heads
+    query, key, value, pair = shape.columns(head)
+    strip = min(32, isa.lanes * isa.registers // 8)
+    zero = b.constant(F32[strip], 0.0)
+    with b.loop(0, shape.value_size, strip) as column:
+        offset = (head * shape.value_size + column) * shape.key_size
+        before, state = (
+            (slot.view(F32) + offset).view(zero.type) for slot in (sequence.source, sequence.target)
+        )
+        recalled = b.variable(zero)
+        with b.loop(0, shape.key_size) as i:
+            state[i] = held = sequence.fresh.select(zero, before[i])
+            recalled.store(held.fma(mixed[sequence.first][key + i], recalled.load()))
+        with b.loop(sequence.first, sequence.end) as token:
+            row, next_row = mixed[token], mixed[(token + 1).min(sequence.end - 1)]
+            for at in range(0, shape.key_size, LINE_BYTES // 4):
+                for start in query, key:
+                    (mixed[token + 2] + start + at).prefetch()
+            for pointer in (
+                mixed[token + 2] + value + column,
+                mixed[token + 2] + pair,
+                out[token + 2] + head * shape.value_size + column,
+            ):
+                pointer.prefetch()
+            decay, result = row[pair], b.variable(zero)
+            change = ((row + value + column).load(strip) - recalled.load() * decay) * row[pair + 1]
+            recalled.store(zero)
+            with b.loop(0, shape.key_size) as i:
+                (before + i + shape.key_size).prefetch()
+                state[i] = held = state[i].fma(decay, change * row[key + i])
+                result.store(held.fma(row[query + i], result.load()))
+                recalled.store(held.fma(next_row[key + i], recalled.load()))
+            out[token][head * shape.value_size + column] = result.load()
