@@ -1,7 +1,8 @@
-"""A checkpoint's tokenizer, special tokens and chat template, as GGUF metadata."""
+"""A checkpoint's tokenizer, special tokens, chat template and sampling defaults, as GGUF metadata."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ import numpy as np
 import tokenizers
 
 from puna.errors import PunaError
+from puna.models.merging import SPACE
 from puna.models.pretokenizers import PRETOKENIZERS
 from puna.models.safetensors_file import read_json
+from puna.models.sentencepiece_file import read_sentencepiece
 from puna.models.source import Fields, ModelSource, Value
-from puna.models.tokenizer import END_SPELLINGS, Kind, Tokenizer, check_text
+from puna.models.tokenizer import END_SPELLINGS, GEMMA_MARKS, Kind, Tokenizer, check_text
 
 # GGUF only names the rules that tokenizer.json spells out. A name fits if it treats this text as they do.
 _PROBE = (
@@ -21,10 +24,43 @@ _PROBE = (
 )
 _MARKS = "नमस्ते สวัสดี"  # which only some families keep with their letters
 
+# Some checkpoints do not mark the tokens of their own chat format as special.
+_LOOKS_SPECIAL = re.compile(r"<[|\uff5c].*>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
 
 def vocabulary_metadata(folder: Path, config: Fields, size: int) -> dict[str, Value]:
     """`size` is the number of embeddings, which may be more than the number of tokens."""
-    path = folder / "tokenizer.json"
+    settings = read_json(folder / "special_tokens_map.json", required=False)
+    settings |= read_json(folder / "tokenizer_config.json", required=False)
+    generation = Fields(path := folder / "generation_config.json", read_json(path, required=False))
+    template = check_text(_chat_template(folder, settings))
+    if (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists():
+        fields, start = _from_sentencepiece(folder, settings, size), None
+    else:
+        family = config.text("model_type", "")
+        fields, start = _from_tokenizer_json(folder / "tokenizer.json", family, size, template)
+    fields |= _roles(folder, fields["tokens"], settings, generation, config)
+    adds_bos = start is None or start == [fields.get("bos_token_id")]
+    adds_bos = Fields(folder / "tokenizer_config.json", settings).flag("add_bos_token", adds_bos)
+    metadata = _keyed(fields | {"add_bos_token": adds_bos}) | _sampling_defaults(generation)
+    return metadata | ({"tokenizer.chat_template": template} if template else {})
+
+
+def _keyed(fields: Mapping[str, Value]) -> dict[str, Value]:
+    return {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+
+
+def _from_tokenizer_json(
+    path: Path, family: str, size: int, template: str
+) -> tuple[dict[str, Any], list[int]]:
+    """The vocabulary, and what the tokenizer puts first in a text."""
     description = read_json(path)
     try:
         original = tokenizers.Tokenizer.from_str(json.dumps(description))
@@ -32,49 +68,81 @@ def vocabulary_metadata(folder: Path, config: Fields, size: int) -> dict[str, Va
         raise PunaError(f"{path}: not a tokenizer: {error}") from error
     original.no_padding()
     original.no_truncation()
-    settings = read_json(folder / "special_tokens_map.json", required=False)
-    settings |= read_json(folder / "tokenizer_config.json", required=False)
-    template = check_text(_chat_template(folder, settings))
-
-    fields = _tokens(path, original, size, template) | _roles(folder, original, config, settings, size)
+    added = original.get_added_tokens_decoder()
+    for entry in added.values() if family != "phi3" else ():  # whose ways `Tokenizer` knows
+        if (entry.lstrip or entry.rstrip or entry.single_word) and (
+            entry.content in template or not _is_control(entry.content, entry.special)
+        ):
+            raise PunaError(f"{path}: GGUF cannot hold how token {entry.content!r} treats the text beside it")
+    own = {token: (spelling, Kind.NORMAL) for spelling, token in original.get_vocab(False).items()}
+    fields = _tokens(path, own, {token: (e.content, e.special) for token, e in added.items()}, size)
     expected = original.encode(_PROBE, add_special_tokens=False).ids
-    for rules in _candidate_rules(original, fields):
-        metadata = {f"tokenizer.ggml.{key}": value for key, value in (fields | rules).items()}
-        if Tokenizer(ModelSource(path, metadata, {})).encode(_PROBE, add_bos=False) == expected:
-            return metadata | ({"tokenizer.chat_template": template} if template else {})
+    for rules in _candidate_rules(original, fields, family):
+        if Tokenizer(ModelSource(path, _keyed(fields | rules), {})).encode(_PROBE, add_bos=False) == expected:
+            return fields | rules, original.encode("").ids[:1]
     raise PunaError(f"{path}: cannot be converted: no supported tokenizer splits text as this one does")
 
 
-def _tokens(path: Path, original: Any, size: int, template: str) -> dict[str, Any]:
+def _from_sentencepiece(folder: Path, settings: dict[str, Any], size: int) -> dict[str, Any]:
+    pieces, adds_space = read_sentencepiece(path := folder / "tokenizer.model")
+    try:
+        added = {
+            int(t): (s, False) for s, t in read_json(folder / "added_tokens.json", required=False).items()
+        }
+        for token, entry in settings.get("added_tokens_decoder", {}).items():
+            added[int(token)] = check_text(entry["content"]), bool(entry.get("special"))
+    except (LookupError, ValueError, TypeError, AttributeError):
+        raise PunaError(f"{folder}: the added tokens should each have an id and a text") from None
+    fields = _tokens(path, {token: (p.spelling, p.kind) for token, p in enumerate(pieces)}, added, size)
+    scores = np.full(size, -1000, np.float32)
+    scores[: len(pieces)] = [piece.score for piece in pieces[:size]]
+    prefix = Fields(folder / "tokenizer_config.json", settings).flag("add_prefix_space", adds_space)
+    return fields | {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefix}
+
+
+def _is_control(spelling: str, special: bool) -> bool:
+    return spelling not in GEMMA_MARKS and (special or bool(_LOOKS_SPECIAL.fullmatch(spelling)))
+
+
+def _tokens(
+    path: Path, own: Mapping[int, tuple[str, int]], added: Mapping[int, tuple[str, bool]], size: int
+) -> dict[str, Any]:
+    """An added token with no embedding, such as Gemma 3's for images, is left out."""
     spellings = [f"[PAD{token}]" for token in range(size)]
     kinds = np.full(size, Kind.UNUSED, np.int32)
-    for spelling, token in original.get_vocab().items():
-        if token >= size:
+    for token, (spelling, kind) in own.items():
+        if token < size:
+            spellings[token], kinds[token] = spelling, kind
+        elif token not in added:
             raise PunaError(f"{path}: token {spelling!r} has id {token}, but there are {size} embeddings")
-        spellings[token], kinds[token] = spelling, Kind.NORMAL
-    for token, added in original.get_added_tokens_decoder().items():
-        # Some checkpoints do not mark the tokens of their own chat format as special.
-        control = added.special or (added.content[:2] in ("<|", "<\uff5c") and added.content[-1] == ">")
-        kinds[token] = Kind.CONTROL if control else Kind.USER_DEFINED
-        if (added.lstrip or added.rstrip or added.single_word) and (not control or added.content in template):
-            raise PunaError(f"{path}: GGUF cannot hold how token {added.content!r} treats the text beside it")
+    for token, (spelling, special) in added.items():
+        if 0 <= token < size:
+            spellings[token] = spelling
+            kinds[token] = Kind.CONTROL if _is_control(spelling, special) else Kind.USER_DEFINED
+    for token in np.flatnonzero(kinds == Kind.USER_DEFINED):  # which are matched against the raw text
+        spellings[token] = spellings[token].replace(SPACE, " ")
     return {"tokens": spellings, "token_type": kinds}
 
 
-def _candidate_rules(original: Any, fields: dict[str, Any]) -> Iterator[dict[str, Value]]:
+def _candidate_rules(original: Any, fields: dict[str, Any], family: str) -> Iterator[dict[str, Value]]:
     model = json.loads(original.to_str())["model"]
     if model["type"] != "BPE":
         return
+    merges = [" ".join(pair) for pair in model["merges"]]
     if model["byte_fallback"]:
         scores = np.zeros(len(fields["tokens"]), np.float32)
         for rank, (first, second) in reversed(list(enumerate(model["merges"]))):
-            scores[model["vocab"][first + second]] = -rank
+            if (token := model["vocab"][first + second]) < len(scores):
+                scores[token] = -rank
         kinds = fields["token_type"].copy()
         kinds[[t for byte in range(256) if (t := model["vocab"].get(f"<0x{byte:02X}>")) is not None]] = (
             Kind.BYTE
         )
+        common = {"scores": scores, "token_type": kinds}
+        if family.startswith("gemma4"):
+            yield common | {"model": "gemma4", "merges": merges, "add_space_prefix": False}
         for prefix in (True, False):
-            yield {"model": "llama", "scores": scores, "token_type": kinds, "add_space_prefix": prefix}
+            yield common | {"model": "llama", "pre": "default", "add_space_prefix": prefix}
     elif original.pre_tokenizer:
 
         def agrees(name: str, text: str) -> bool:
@@ -86,32 +154,39 @@ def _candidate_rules(original: Any, fields: dict[str, Any]) -> Iterator[dict[str
             key=lambda n: (PRETOKENIZERS[n].whole_words != model["ignore_merges"], not agrees(n, _MARKS))
         )
         for name in names[:1]:
-            yield {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]]}
+            yield {"model": "gpt2", "pre": name, "merges": merges}
 
 
 def _roles(
-    folder: Path, original: Any, config: Fields, settings: dict[str, Any], size: int
+    folder: Path, spellings: list[str], settings: dict[str, Any], *configs: Fields
 ) -> dict[str, Value]:
     """Which tokens begin and end a text. The tokenizer's word comes before the model's."""
-    generation = read_json(folder / "generation_config.json", required=False)
 
     def ids(role: str) -> list[int]:
         spelling = settings.get(f"{role}_token")
         spelling = spelling.get("content") if isinstance(spelling, dict) else spelling
-        found = [original.token_to_id(check_text(spelling))] if isinstance(spelling, str) else []
-        for listed in (generation.get(f"{role}_token_id"), config.metadata.get(f"{role}_token_id")):
+        found: list[object] = [spellings.index(spelling)] if spelling in spellings else []
+        for config in configs:
+            listed = config.metadata.get(f"{role}_token_id")
             found += listed if isinstance(listed, list) else [listed]
-        return list(dict.fromkeys(token for token in found if type(token) is int and 0 <= token < size))
+        return list(dict.fromkeys(t for t in found if type(t) is int and 0 <= t < len(spellings)))
 
-    bos, ends = ids("bos")[:1], ids("eos")
-    ends[1:] = [token for token in ends[1:] if original.id_to_token(token) not in END_SPELLINGS]
+    ends = ids("eos")
+    ends[1:] = [token for token in ends[1:] if spellings[token] not in END_SPELLINGS]
     if len(ends) > 3:
         raise PunaError(f"{folder}: GGUF has room for three end tokens, and eos_token_id lists {ends}")
-    roles = [*zip(["bos"], bos, strict=False), *zip(["eos", "eot", "eom"], ends, strict=False)]
-    adds_bos = bool(bos) and original.encode("").ids[:1] == bos
+    roles = {"bos": ids("bos"), "unknown": ids("unk"), "padding": ids("pad")}
+    roles |= {"eos": ends, "eot": ends[1:], "eom": ends[2:]}
+    return {f"{role}_token_id": tokens[0] for role, tokens in roles.items() if tokens}
+
+
+def _sampling_defaults(generation: Fields) -> dict[str, Value]:
     return {
-        **{f"{role}_token_id": token for role, token in roles},
-        "add_bos_token": Fields(folder / "tokenizer_config.json", settings).flag("add_bos_token", adds_bos),
+        f"general.sampling.{key}": np.int32(generation.integer(name, low=-1))
+        if name == "top_k"
+        else np.float32(generation.number(name))
+        for name, key in _SAMPLING.items()
+        if generation.metadata.get(name) is not None
     }
 
 
@@ -122,6 +197,7 @@ def _chat_template(folder: Path, settings: dict[str, Any]) -> str:
         except (OSError, UnicodeDecodeError) as error:
             raise PunaError(f"{path}: {error}") from error
     template: Any = settings.get("chat_template")
+    template = template or read_json(folder / "chat_template.json", required=False).get("chat_template")
     for entry in template if isinstance(template, list) else []:
         if isinstance(entry, dict) and entry.get("name") == "default":
             template = entry.get("template")

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from puna.errors import PunaError
 from puna.models.gguf_file import shard_names
-from puna.models.safetensors_file import INDEX, WEIGHTS
+from puna.models.safetensors_file import INDEX, WEIGHTS, weight_names
 from puna.storage import cache_directory, replacing
 
 REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
@@ -19,8 +19,9 @@ REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
 
 _SETTINGS = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-    *("special_tokens_map.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
 )
+_SENTENCEPIECE = ("tokenizer.model", "added_tokens.json")
 _COMPANIONS = re.compile(r"mmproj|imatrix|(?<![a-z])(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
 
 
@@ -46,6 +47,10 @@ def fetch(repo: str, tag: str | None, *, offline: bool, progress: bool) -> Path:
         else:
             names = choose_files(repo, tag, offered)
             snapshot = _download(repo, names, progress)
+            if INDEX in names:
+                shards = sorted(weight_names(snapshot))
+                _download(repo, shards, progress, snapshot.name)
+                names += shards
             with suppress(OSError):
                 note.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(note) as temporary:
@@ -60,7 +65,7 @@ def fetch(repo: str, tag: str | None, *, offline: bool, progress: bool) -> Path:
 
 
 def choose_files(repo: str, tag: str | None, offered: Sequence[str]) -> list[str]:
-    """All the shards of one GGUF or, failing that, all the files of a checkpoint."""
+    """All the shards of one GGUF or else a checkpoint's files, less those that its index names."""
     firsts = sorted(
         {name for name in offered if name.lower().endswith(".gguf") and shard_names(name)[:1] == [name]}
     )
@@ -74,16 +79,18 @@ def choose_files(repo: str, tag: str | None, offered: Sequence[str]) -> list[str
     if matches:
         return shard_names(matches[0])
 
-    shards = [INDEX, *(name for name in offered if re.fullmatch(r"model-[\w-]+\.safetensors", name))]
-    weights = [WEIGHTS] if WEIGHTS in offered else shards
-    if {"config.json", weights[0]} <= set(offered):
+    weights = WEIGHTS if WEIGHTS in offered else INDEX
+    if {"config.json", weights} <= set(offered):
         from puna.models.conversion import FILE_TYPES
 
         if not tag or tag.upper() in FILE_TYPES:
-            return [name for name in _SETTINGS if name in offered] + weights
+            wanted = _SETTINGS + (() if "tokenizer.json" in offered else _SENTENCEPIECE)
+            return [name for name in (*wanted, weights) if name in offered]
         ggufs += [f"its safetensors converted to {', '.join(FILE_TYPES)}"]
     if ggufs:
         raise PunaError(f"{repo} has no {tag}; the choices are {', '.join(ggufs)}")
+    if pickles := [name for name in offered if re.fullmatch(r"qmodel\.pt|pytorch_model.*\.bin", name)]:
+        raise PunaError(f"{repo} has its weights only in {pickles[0]}, a pickle, which could run any code")
     raise PunaError(f"{repo} holds neither a GGUF nor a safetensors model")
 
 
@@ -97,11 +104,10 @@ def _tagged(names: list[str], tag: str) -> list[str]:
     return exact or [n for n, stem in stems.items() if re.search(rf"(^|[-._]){re.escape(tag)}($|[-.])", stem)]
 
 
-def _download(repo: str, names: list[str], progress: bool) -> Path:
+def _download(repo: str, names: list[str], progress: bool, revision: str | None = None) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    revision = None
     with nullcontext() if progress else disable_progress_bars():
         for name in names:
             try:

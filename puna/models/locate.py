@@ -20,7 +20,16 @@ def open_model(
 ) -> ModelSource:
     """With neither a path nor a repository, the starter. A checkpoint is converted once, to a cached GGUF."""
     path, name, tag = _find(path, repo, offline, progress)
-    return read_gguf(_converted(path, name, tag, progress) if path.is_dir() else path)
+    if not path.is_dir():
+        return read_gguf(path)
+
+    from puna.models.scaled_checkpoint import is_scaled
+
+    if not tag and is_scaled(path):  # GGUF has no type for FP8, INT8 or HQQ
+        from puna.models.checkpoint import read_checkpoint
+
+        return read_checkpoint(path, name)
+    return read_gguf(_converted(path, name, tag, progress))
 
 
 def open_original(model: str, *, offline: bool = False, progress: bool = True) -> ModelSource:
@@ -61,7 +70,9 @@ def _find(path: Path | None, repo: str | None, offline: bool, progress: bool) ->
 
 
 def _converted(folder: Path, name: str, type_name: str | None, progress: bool) -> Path:
-    files = sorted(file for file in folder.iterdir() if file.suffix in (".json", ".jinja", ".safetensors"))
+    files = sorted(
+        file for file in folder.iterdir() if file.suffix in (".json", ".jinja", ".model", ".safetensors")
+    )
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
     versions = cache_directory("models") / _digest(folder.resolve(), type_name)
     path = (

@@ -91,6 +91,14 @@ class Scheme(ABC):
         ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
         return lambda first, second: ranks.get(f"{first} {second}")
 
+    @cached_property
+    def _boundary(self) -> re.Pattern[str]:
+        """Before a space, unless some token has a space after the same character."""
+        joiners = {
+            part[-1:] or SPACE for s in self._spellings if SPACE in s[1:] for part in s.split(SPACE)[:-1]
+        }
+        return re.compile(f"(?={SPACE})(?<![{re.escape(''.join({SPACE, *joiners}))}])")
+
 
 class ByteLevel(Scheme):
     """BPE on UTF-8 bytes, within the words that a pre-tokenizer finds."""
@@ -146,20 +154,13 @@ class SentencePiece(Scheme):
         ranks = dict(zip(self._spellings, (-scores.astype(float)).tolist(), strict=True))
         return lambda first, second: ranks.get(first + second)
 
-    @cached_property
-    def _boundary(self) -> re.Pattern[str]:
-        """Before a space, unless some token has a space after the same character."""
-        joiners = {
-            part[-1:] or SPACE for s in self._spellings if SPACE in s[1:] for part in s.split(SPACE)[:-1]
-        }
-        return re.compile(f"(?={SPACE})(?<![{re.escape(''.join({SPACE, *joiners}))}])")
-
 
 class Gemma4(Scheme):
     """BPE on characters with listed merges, a line at a time."""
 
     def words(self, text: str) -> Iterable[str]:
-        return re.findall(r"[^\n]+|\n+", text.replace(" ", SPACE))
+        lines = re.findall(r"[^\n]+|\n+", text.replace(" ", SPACE))
+        return [word for line in lines for word in self._boundary.split(line) if word]
 
     def pieces(self, word: str) -> list[str]:
         return [word] if word[0] == "\n" and word in self._ids else merge(word, self._listed_rank)

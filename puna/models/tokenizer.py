@@ -40,10 +40,11 @@ _INFILL = {
 # gpt-oss frames the parts of its answer with these, so they are printed.
 _HARMONY = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"}
 # So are the marks around reasoning, even where the file makes them control tokens.
-_THINK = {"<think>", "</think>"}
-_MARKS = {"[THINK]", "[/THINK]", "<|channel>", "<channel|>"}
-_TOOLS = {"<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
-"""Gemma 4's, which its files mark as ordinary text."""
+_REASONING = {"<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"}
+GEMMA_MARKS = {'<|"|>'} | {
+    form.format(part) for form in ("<|{}>", "<{}|>") for part in ("channel", "tool_call", "tool_response")
+}
+"""Gemma 4's files make these user-defined, so that they are printed. A message still cannot forge them."""
 
 _CACHED_WORDS, _CACHED_WORD_LENGTH = 1 << 16, 64
 
@@ -144,7 +145,7 @@ class Tokenizer:
                 return bytes.fromhex(spelling[3:5])
             except ValueError:
                 raise self._source.error(f"token {token} is marked as a byte, but is {spelling!r}") from None
-        special = special or spelling in _THINK or spelling in _MARKS
+        special = special or spelling in _REASONING
         if kind == Kind.USER_DEFINED or (special and kind in (Kind.CONTROL, Kind.UNKNOWN)):
             return spelling.encode("utf-8", "surrogateescape")
         return b""
@@ -174,7 +175,7 @@ class Tokenizer:
         self._special_ids = ids
         self._specials = Spellings(ids)
         self._user_defined = Spellings(spelling for spelling in ids if spelling in plain)
-        plain -= printed | _MARKS | _TOOLS
+        plain -= printed | GEMMA_MARKS
         self.controls = Spellings(spelling for spelling in ids if spelling not in plain)
 
 

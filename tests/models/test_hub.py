@@ -33,9 +33,8 @@ def test_checkpoint_files_leave_out_other_copies_of_the_weights():
         "config.json",
         "tokenizer.json",
         "model.safetensors.index.json",
-        "model-00001-of-00001.safetensors",
     ]
-    offered = [*needed, "consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx"]
+    offered = [*needed, "consolidated.safetensors", "tokenizer.model", "pytorch_model.bin", "onnx/model.onnx"]
     assert choose_files("o/m", None, offered) == choose_files("o/m", "q8_0", offered) == needed
 
 
@@ -45,7 +44,9 @@ def test_checkpoint_files_leave_out_other_copies_of_the_weights():
         ("F16", ["m-BF16.gguf"], "has no F16; the choices are m-BF16.gguf"),
         ("Q8_0", ["a-Q8_0.gguf", "b-Q8_0.gguf"], "any of a-Q8_0.gguf, b-Q8_0.gguf"),
         ("Q4_K_M", ["config.json", "model.safetensors"], "has no Q4_K_M; .* Q8_0, Q4_0"),
-        (None, ["config.json", "pytorch_model.bin"], "neither a GGUF nor a safetensors"),
+        (None, ["config.json", "pytorch_model.bin"], "only in pytorch_model.bin, a pickle"),
+        (None, ["config.json", "qmodel.pt"], "only in qmodel.pt, a pickle"),
+        (None, ["config.json"], "neither a GGUF nor a safetensors"),
     ],
 )
 def test_unclear_requests_list_the_choices(tag, offered, message):

@@ -1,3 +1,4 @@
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -6,7 +7,7 @@ import pytest
 
 from puna.errors import PunaError
 from puna.models.locate import STARTER, open_model, open_original
-from tests.models.files import random_values, write_checkpoint, write_gguf
+from tests.models.files import checkpoint_tensors, random_values, write_checkpoint, write_gguf
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +79,16 @@ def test_checkpoint_is_converted_once(hub, repo, format):
     assert (formats, source.text("general.name")) == ([format, "F32"], "SmolLM2-135M-Instruct")
     written = source.path.stat()
     assert open_model(None, repo).path.stat().st_ino == written.st_ino
+
+
+def test_shards_are_those_that_the_index_names(hub):
+    folder = write_checkpoint(hub.root / "o/sharded")
+    shutil.copy(folder / "model.safetensors", folder / "consolidated.safetensors")
+    (folder / "model.safetensors").rename(folder / "layers-0.safetensors")
+    index = {"weight_map": dict.fromkeys(checkpoint_tensors(), "layers-0.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert len(open_model(None, "o/sharded", progress=False).tensors) == len(index["weight_map"])
+    assert "consolidated.safetensors" not in hub.calls
 
 
 def test_weights_that_cannot_be_converted_are_not_downloaded(hub):
