@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,14 @@ class Fields:
 
     path: Path
     metadata: Mapping[str, Value] = field(repr=False)
+    prefix: str = field(default="", kw_only=True)
+    """Stands before each key that a getter is given."""
+
+    def has(self, key: str) -> bool:
+        return self.metadata.get(self.prefix + key) is not None
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self.metadata.get(self.prefix + key), np.ndarray)
 
     def error(self, problem: str) -> PunaError:
         return PunaError(f"{self.path}: {problem}")
@@ -60,18 +69,29 @@ class Fields:
 
     def numbers(self, key: str, count: int) -> NDArray[Any]:
         value = self._get(key, None)
+        if isinstance(value, list) and all(type(item) in (int, float) for item in value):  # from JSON
+            value = np.array(value, np.float64)
         if not isinstance(value, np.ndarray) or value.shape != (count,):
-            raise self.error(f"{key} should be a list of {count} numbers")
+            raise self.error(f"{self.prefix}{key} should be a list of {count} numbers")
         return value
 
+    def integers(self, key: str, count: int, default: int | None = None, *, low: int = 0) -> list[int]:
+        """From a list of `count` whole numbers or flags, or from one number that stands for all."""
+        if not self.is_list(key):
+            return [self.integer(key, default, low=low)] * count
+        values = self.numbers(key, count)
+        if values.dtype.kind not in "biu" or values.min() < low:
+            raise self._misfit(key, f"whole numbers of at least {low}", values)
+        return [int(value) for value in values]
+
     def _get(self, key: str, default: Value | None) -> Any:
-        if (value := self.metadata.get(key)) is None and (value := default) is None:
-            raise self.error(f"{key} is missing")
+        if (value := self.metadata.get(self.prefix + key)) is None and (value := default) is None:
+            raise self.error(f"{self.prefix}{key} is missing")
         return value.item() if isinstance(value, np.generic) else value
 
     def _misfit(self, key: str, expected: str, value: object) -> PunaError:
         shown = value.tolist() if isinstance(value, np.ndarray) else value
-        return self.error(f"{key} should be {expected}, not {reprlib.repr(shown)}")
+        return self.error(f"{self.prefix}{key} should be {expected}, not {reprlib.repr(shown)}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +100,14 @@ class ModelSource(Fields):
 
     @property
     def weight_bytes(self) -> int:
-        return sum(tensor.data.nbytes for tensor in self.tensors.values())
+        return sum(tensor.format.byte_count(prod(tensor.shape)) for tensor in self.tensors.values())
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def tensor(self, name: str, *shape: int, known_as: str = "") -> Tensor:
         """The tensor of this name, which must have this shape."""
         if name not in self.tensors:
-            raise self.error(f"tensor {name} is missing")
+            raise self.error(f"tensor {known_as or name} is missing")
         if (tensor := self.tensors[name]).shape != shape:
-            raise self.error(f"tensor {name} has shape {tensor.shape}, but the metadata calls for {shape}")
+            raise self.error(
+                f"tensor {known_as or name} has shape {tensor.shape}, but the metadata calls for {shape}"
+            )
         return tensor

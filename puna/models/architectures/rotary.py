@@ -1,37 +1,78 @@
-"""How fast each pair of a head's elements turns with the position."""
+"""How fast each pair of a head's elements turns with the position, and how much it is magnified."""
+
+from dataclasses import replace
+from math import ceil, floor, log, pi
 
 import numpy as np
+from numpy.typing import NDArray
 
+from puna.kernels.operands import Attention
 from puna.models.source import ModelSource
 from puna.models.vectors import floats
 
 DIVISORS = "rope_freqs.weight"
-"""Llama 3 stores its scaling as one divisor a pair."""
+"""Llama 3 and Gemma 4 store their scaling as one divisor a pair."""
+SHORT, LONG = "rope_factors_short.weight", "rope_factors_long.weight"
+"""LongRoPE's divisors, for a context within the original one and beyond it."""
+ORIGINAL = "rope.scaling.original_context_length"
 
 
-def frequencies(source: ModelSource, family: str, head_size: int) -> tuple[float, ...]:
-    """Radians a position. Pairs past the rotary dimensions stand still."""
-    key = f"{family}.rope"
-    dimensions = source.integer(f"{key}.dimension_count", head_size, low=2, high=head_size)
-    if dimensions % 2:
-        raise source.error(f"{key}.dimension_count should be even, not {dimensions}")
-    base = source.number(f"{key}.freq_base", 10000.0)
-    divisors = np.full(dimensions // 2, _linear_factor(source, key))
-    if DIVISORS in source.tensors:
-        divisors *= floats(source.tensor(DIVISORS, dimensions // 2))
-    if not (base > 0 and (divisors > 0).all()):
-        raise source.error(f"{key}.freq_base, the scaling factor and {DIVISORS} should all be positive")
-    turning = base ** (-np.arange(0, dimensions, 2) / dimensions) / divisors
-    return (*turning.tolist(), *[0.0] * ((head_size - dimensions) // 2))
-
-
-def _linear_factor(source: ModelSource, key: str) -> float:
-    scaling = source.text(f"{key}.scaling.type", "linear")
-    if scaling not in ("none", "linear"):
-        raise source.error(f"RoPE scaling {scaling!r} is not supported; puna has linear and Llama 3's")
-    if source.number(f"{key}.scaling.attn_factor", 1.0) != 1:
-        raise source.error(f"{key}.scaling.attn_factor is not supported")
-    if scaling == "none":
-        return 1.0
+def rotation(
+    model: ModelSource, dimensions: int, base: float, scaled: bool
+) -> tuple[NDArray[np.float64], float]:
+    """Radians a position for each pair, and the amplitude."""
+    scaling = model.text("rope.scaling.type", "linear")
+    if scaling not in ("none", "linear", "yarn", "longrope"):
+        raise model.error(f"RoPE scaling {scaling!r} is not supported; puna has linear, YaRN and LongRoPE")
     # Older files call the factor scale_linear. Zero means that there is none.
-    return source.number(f"{key}.scaling.factor", source.number(f"{key}.scale_linear", 0.0)) or 1.0
+    factor = model.number("rope.scaling.factor", model.number("rope.scale_linear", 0.0)) or 1.0
+    if scaling == "none" or not scaled:
+        factor = 1.0
+    divisors = _divisors(model, dimensions // 2) if scaled else np.ones(1)
+    if not (base > 1 and factor > 0 and (divisors > 0).all()):
+        raise model.error(f"{model.prefix}rope.freq_base should be above 1, and RoPE's factors positive")
+    frequencies = base ** (-np.arange(0, dimensions, 2) / dimensions) / divisors
+    frequencies[frequencies < 1e-25] = 0  # a divisor of 1e30 marks a pair that stands still
+    amplitude = model.number("rope.scaling.attn_factor", 1.0)
+    if scaling != "yarn" or not scaled:
+        return frequencies / factor, amplitude
+    damping = yarn_amplitude(factor, model.number("rope.scaling.yarn_log_multiplier", 0.0))
+    slowed = _yarn_shares(model, dimensions, base)
+    return frequencies * (1 - slowed + slowed / factor), amplitude * yarn_amplitude(factor) / damping
+
+
+def unturned(attention: Attention) -> Attention:
+    return replace(attention, frequencies=(0.0,) * len(attention.frequencies), amplitude=1)
+
+
+def yarn_amplitude(factor: float, multiplier: float = 1) -> float:
+    return 1 + 0.1 * multiplier * log(max(factor, 1))
+
+
+def original_context(model: ModelSource) -> int:
+    return model.integer(ORIGINAL, 0) or model.integer("context_length", low=1)
+
+
+def _divisors(model: ModelSource, pairs: int) -> NDArray[np.float64]:
+    if DIVISORS in model.tensors:
+        name = DIVISORS
+    elif SHORT in model.tensors or LONG in model.tensors:
+        name = LONG if model.integer("context_length") > original_context(model) else SHORT
+    else:
+        return np.ones(pairs)
+    return floats(model.tensor(name, pairs)).astype(np.float64)
+
+
+def _yarn_shares(model: ModelSource, dimensions: int, base: float) -> NDArray[np.float64]:
+    """From 0 for pairs that turn often within the original context, to 1 for those that turn seldom."""
+
+    def pair_with(key: str, default: float) -> float:
+        if (turns := model.number(f"rope.scaling.{key}", default)) <= 0:
+            raise model.error(f"{model.prefix}rope.scaling.{key} should be positive")
+        return dimensions / 2 * log(original_context(model) / (2 * pi * turns), base)
+
+    first, last = pair_with("yarn_beta_fast", 32), pair_with("yarn_beta_slow", 1)
+    if model.flag("rope.scaling.yarn_truncate", True):
+        first, last = floor(first), ceil(last)
+    first, last = max(first, 0), min(last, dimensions - 1)
+    return np.clip((np.arange(dimensions // 2) - first) / max(last - first, 1e-3), 0, 1)

@@ -1,0 +1,22 @@
+"""Granite 3 and the dense Granite 4, which scale embeddings, scores, residuals and logits."""
+
+from dataclasses import replace
+
+from puna.models.architectures import rotary
+from puna.models.architectures.architecture import Architecture
+from puna.models.architectures.family import Family
+from puna.models.source import ModelSource
+
+
+def refine(model: ModelSource, architecture: Architecture) -> Architecture:
+    if not model.flag("rope.scaling.finetuned", True):  # which serves as a switch for RoPE
+        architecture = architecture.changed(lambda _, mixer: rotary.unturned(mixer))
+    return replace(
+        architecture,
+        embedding_scale=model.number("embedding_scale", 0.0) or 1,
+        residual_scale=model.number("residual_scale", 0.0) or 1,
+        logit_scale=1 / (model.number("logit_scale") or 1),
+    )
+
+
+FAMILIES = [Family("granite", refine=refine)]
