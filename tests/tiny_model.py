@@ -12,7 +12,7 @@ from puna.kernels.formats import FORMATS, Tensor
 from puna.kernels.step import Span
 from puna.models.architectures import describe
 from puna.models.conversion import convert
-from puna.models.decoder import load_decoder
+from puna.models.loader import load_decoder
 from puna.models.random_weights import Shape, shape_metadata
 from puna.models.source import ModelSource
 from puna.models.tokenizer import Tokenizer

@@ -120,7 +120,7 @@ def place(source: "ModelSource", device: str, layers: int) -> str:
     from puna.engine.devices import gpu_index
     from puna.models.architectures import describe
 
-    total = describe(source).layers + 1  # the output matrix counts as one
+    total = len(describe(source).layers) + 1  # the output matrix counts as one
     if gpu_index(device) is None or layers == 0:
         return "none"
     if 0 < layers < total:

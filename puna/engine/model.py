@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import cached_property
 from operator import index
 from pathlib import Path
@@ -21,7 +20,7 @@ from puna.errors import PunaError
 from puna.kernels.formats.cache import cache_type
 from puna.models.architectures import describe
 from puna.models.chat import ChatTemplate, Message
-from puna.models.decoder import load_decoder
+from puna.models.loader import load_decoder
 from puna.models.locate import open_model
 from puna.models.source import ModelSource
 from puna.models.tokenizer import Tokenizer
@@ -144,11 +143,7 @@ def load(
     if step_tokens < 1:
         raise PunaError(f"step_tokens should be at least 1, not {step_tokens}")
     source = model if isinstance(model, ModelSource) else open_source(model, repo, offline)
-    architecture = describe(source)
-    attention = replace(
-        architecture.attention, key_type=cache_type(key_type), value_type=cache_type(value_type)
-    )
-    architecture = replace(architecture, attention=attention)
+    architecture = describe(source).with_cache_types(cache_type(key_type), cache_type(value_type))
     with ThreadPoolExecutor(1) as background, ExitStack() as on_failure:
         tokenizer = background.submit(Tokenizer, source)
         template = background.submit(

@@ -10,7 +10,8 @@ from puna.kernels.backend import Backend, Record
 from puna.kernels.draws import Sampled
 from puna.kernels.operands import Memory, Rows
 from puna.kernels.step import PAGE_TOKENS, Span, StepShape
-from puna.models.decoder import Activations, Decoder, require_memory
+from puna.models.decoder import Decoder
+from puna.models.loader import require_memory
 
 MAX_RECORDS = 64
 
@@ -42,7 +43,7 @@ class Runner:
         self.pages = PagePool(self._resize_cache)
         self.setup_seconds = 0.0
         """Spent on recording, which includes compiling kernels."""
-        self._caches: list[Memory | None] = [None] * len(decoder.layers)
+        self._caches: list[Memory | None] = [None] * len(self.architecture.caches)
         self._cache_pages = 0
         self._bucket = lru_cache(256)(backend.bucket)
         self._capacity = StepShape(tokens=0, sequences=0, logits=0, pages=0, generating=False)
@@ -95,12 +96,12 @@ class Runner:
         self._fit_buffers(room)
         if len(self._records) >= MAX_RECORDS:
             del self._records[next(iter(self._records))]
-        rows = Activations(*(b.first(count) for b, (count, _) in zip(self._buffers, shapes, strict=True)))
+        rows = [b.first(count) for b, (count, _) in zip(self._buffers, shapes, strict=True)]
         recorder = self.backend.recorder(room)
         self.decoder.record(recorder, room, rows, self._caches)
         record = recorder.finish()
         self.setup_seconds += perf_counter() - started
-        return record, rows.logits
+        return record, rows[-1]
 
     def _fit_buffers(self, room: StepShape) -> None:
         had = self._capacity
@@ -115,7 +116,7 @@ class Runner:
         self._buffers, self._capacity = [self.backend.rows(*shape) for shape in shapes], capacity
 
     def _resize_cache(self, pages: int) -> None:
-        page_bytes = self.decoder.architecture.attention.page_bytes
+        page_bytes = max(cache.bytes for cache in self.decoder.architecture.caches)
         # While a layer is copied, its old pages exist beside the new.
         more_pages = (pages - self._cache_pages) * len(self._caches) + self._cache_pages
         purpose = f"a cache of {pages * PAGE_TOKENS:,} tokens"

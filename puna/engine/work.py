@@ -24,13 +24,13 @@ def work_of(model: Model, steps: Iterable[Sequence[Span]]) -> Work:
         )
 
     # After the last layer's attention, only the rows that need logits go on.
-    last = f"blk.{architecture.layers - 1}"
+    last = f"blk.{len(architecture.layers) - 1}"
     late = {f"{last}.{name}.weight" for name in ("attn_output", "ffn_gate", "ffn_up", "ffn_down")}
     matrices = {name for name, tensor in tensors.items() if name.startswith("blk.") and len(tensor.shape) > 1}
     body = total(matrices - late)
     head = total(late | {"token_embd.weight" if architecture.tied else "output.weight"})
-    position_bytes = architecture.layers * architecture.attention.page_bytes // PAGE_TOKENS
-    pair_flops = architecture.layers * 4 * architecture.query_width  # one query meets one key and value
+    position_bytes = sum(cache.bytes for cache in architecture.caches) // PAGE_TOKENS
+    pair_flops = 4 * sum(layer.mixed_width for layer in architecture.layers)  # a query, a key and a value
 
     byte_count = flops = 0
     for step in steps:

@@ -34,7 +34,7 @@ class Decoder:
     def record(
         self, ops: Recorder, room: StepShape, buffers: Sequence[Rows], caches: Sequence[Memory]
     ) -> None:
-        """Describe a step that fits `room`. `buffers` have the shapes that `activation_shapes` gives for it."""
+        """Describe a step that fits `room`. `buffers` have its `activation_shapes`."""
         rows = Activations(zip(self.widths, buffers, strict=True))
         self.embedding.record(ops, rows)
         for layer in self.layers:

@@ -30,7 +30,7 @@ NUMBER_TYPES = {
 }
 DEFAULT_ALIGNMENT = 32
 
-_FORMATS_BY_TYPE = {format.ggml_type: format for format in FORMATS.values()}
+_FORMATS_BY_TYPE = {format.ggml_type: format for format in FORMATS.values() if format.ggml_type >= 0}
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -151,7 +151,7 @@ class _Header:
         if not (format := _FORMATS_BY_TYPE.get(ggml_type)):
             raise PunaError(
                 f"{self.path}: tensor {name} has type {_type_name(ggml_type)}, which is not supported; "
-                f"the supported types are {', '.join(FORMATS)}"
+                f"the supported types are {', '.join(known.name for known in _FORMATS_BY_TYPE.values())}"
             )
         if 0 in shape or shape[-1] % format.block_weights:
             raise self.damaged(f"tensor {name} has shape {shape}, which {format.name} cannot hold")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
-from puna.models.architectures import llama
+from puna.models.architectures import outline
 from puna.models.source import ModelSource, Value
 from puna.models.vectors import decode
 
@@ -59,7 +59,7 @@ def random_model(name: str) -> ModelSource:
     metadata = shape_metadata(shape)
     if file_type := gguf.LlamaFileType.__members__.get(f"MOSTLY_{mix}"):
         metadata["general.file_type"] = int(file_type)
-    shapes = dict(llama.describe(ModelSource(Path(name), metadata, {})).tensor_shapes())
+    shapes = dict(outline(ModelSource(Path(name), metadata, {})).tensor_shapes())
     if not shape.tied:
         shapes["output.weight"] = shapes["token_embd.weight"]
     by_format: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)

@@ -3,7 +3,6 @@
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +99,7 @@ class ModelSource(Fields):
 
     @property
     def weight_bytes(self) -> int:
-        return sum(tensor.format.byte_count(prod(tensor.shape)) for tensor in self.tensors.values())
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def tensor(self, name: str, *shape: int, known_as: str = "") -> Tensor:
         """The tensor of this name, which must have this shape."""

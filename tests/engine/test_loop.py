@@ -116,7 +116,7 @@ def cramped(backend, ready, pages):
     model = model_for(SOURCE, watched)
 
     def grow(cache, byte_count):
-        if byte_count > pages * model.runner.architecture.attention.page_bytes:
+        if byte_count > pages * model.runner.architecture.caches[0].bytes:
             raise OutOfMemoryError("no room for the cache")
         return backend.grow(cache, byte_count)
 

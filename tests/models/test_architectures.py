@@ -11,9 +11,8 @@ from tests.tiny_model import tiny_source, vector
     ("metadata", "tensors", "message"),
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba' is not supported"),
-        ({"llama.expert_count": 8}, {}, "experts"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "RoPE scaling 'yarn' is not supported"),
-        ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor"),
+        ({"llama.expert_count": 8}, {}, "llama.expert_used_count is missing"),
+        ({"llama.rope.scaling.type": "ntk"}, {}, "RoPE scaling 'ntk' is not supported"),
         ({"llama.rope.dimension_count": 15}, {}, "should be even"),
         ({"llama.rope.dimension_count": 66}, {}, "dimension_count should be a whole number from 2 to 64"),
         ({"llama.rope.freq_base": -1.0}, {}, "positive"),
@@ -23,11 +22,12 @@ from tests.tiny_model import tiny_source, vector
         ({"llama.attention.key_length": 100}, {}, "head size 100"),
         ({"llama.attention.value_length": 32}, {}, "different lengths"),
         ({"llama.feed_forward_length": 768}, {}, r"blk.0.ffn_gate.weight has shape \(512, 256\)"),
-        ({"llama.block_count": 2**31 - 1}, {}, "blk.2.attn_norm.weight is missing"),
+        ({"llama.block_count": 2**31 - 1}, {}, "block_count should be a whole number from 1 to 1024"),
+        ({"llama.block_count": 3}, {}, "blk.2.attn_norm.weight is missing"),
         ({"llama.block_count": 1}, {}, "blk.1.attn_k.weight and 8 more would go unused"),
         ({"llama.context_length": None}, {}, "llama.context_length is missing"),
         ({"tokenizer.ggml.tokens": ["a"] * 9}, {}, "token_embd.weight has shape"),
-        ({}, {"blk.0.attn_q.bias": vector([0] * 256)}, "blk.0.attn_q.bias would go unused"),
+        ({}, {"blk.0.attn_q.scale": vector([1])}, "blk.0.attn_q.scale would go unused"),
     ],
 )
 def test_refusals_name_the_file_and_the_cause(metadata, tensors, message):
@@ -36,7 +36,7 @@ def test_refusals_name_the_file_and_the_cause(metadata, tensors, message):
 
 
 def frequencies(metadata=None, tensors=None):
-    return np.array(describe(tiny_source(metadata=metadata, tensors=tensors)).attention.frequencies)
+    return np.array(describe(tiny_source(metadata=metadata, tensors=tensors)).layers[0].mixer.frequencies)
 
 
 def test_other_ways_to_write_a_scaling():

@@ -135,7 +135,7 @@ def test_ragged_batches_on_any_pages(backend, name):
 
 def test_a_tied_embedding_is_loaded_once(backend):
     decoder = runner_for(tiny_source(shape=AWKWARD), backend).decoder
-    assert decoder.output is decoder.token_embd
+    assert decoder.output.matrix is decoder.embedding.table
 
 
 def test_too_little_memory_is_found_before_loading(backend, monkeypatch):

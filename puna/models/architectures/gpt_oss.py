@@ -21,5 +21,5 @@ _TRAITS = Traits(
         "ffn_down_exps",
     ),
 )
-# The model was trained with a YaRN whose ramp does not begin and end on whole pairs. Published files do not say so.
+# Its YaRN ramp does not begin and end on whole pairs, though published files do not say so.
 FAMILIES = [Family("gpt-oss", _TRAITS, {"rope.scaling.yarn_truncate": False})]

@@ -12,7 +12,8 @@ def refine(model: ModelSource, architecture: Architecture) -> Architecture:
     key_size, width = model.integer("ssm.state_size"), model.integer("ssm.inner_size", low=1)
     if key_size not in (32, 64, 128) or width % (32 * heads) or heads % key_heads:
         raise model.error(
-            f"a delta net with {key_heads} key heads of {key_size}, and {heads} value heads of {width / heads:g}, is not supported"
+            f"a delta net with {key_heads} key heads of {key_size}, "
+            f"and {heads} value heads of {width / heads:g}, is not supported"
         )
     model.integer("ssm.conv_kernel", low=4, high=4)
     net, blocks = Recurrence(key_heads, heads, key_size, width // heads), model.integer("block_count")
