@@ -6,7 +6,7 @@ from typing import NamedTuple
 from puna.errors import PunaError
 from puna.kernels.cuda.device import Device, Kernel, Plan, Program
 from puna.kernels.cuda.matmul_plan import FEW_TOKENS
-from puna.kernels.formats.cache import scale_group
+from puna.kernels.formats.cache import PEAK_DEFINES, scale_group
 from puna.kernels.operands import Attention
 from puna.kernels.rounding import ceil_div, power_of_two
 from puna.kernels.step import PAGE_TOKENS, StepShape
@@ -96,6 +96,7 @@ def plan_attention(
         HEAD_NORMS=norms_heads,
         AMPLIFIED=sum(map(bool, attention.frequencies)) if attention.amplitude != 1 else 0,
         SHARPENED=bool(attention.sharpening),
+        **PEAK_DEFINES,
         WGMMA_ATTENTION=device.has_wgmma and not tiling.few_rows,
         WARPS=tiling.warps,
         KEYS_A_WARP=16 if tiling.few_rows else tiling.keys,
