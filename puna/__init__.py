@@ -6,21 +6,35 @@ from typing import TYPE_CHECKING
 from puna.errors import OutOfMemoryError, PunaError
 
 if TYPE_CHECKING:
+    from puna.engine.answer import TokenLogprob
     from puna.engine.generation import Generation, Timing
     from puna.engine.model import Model, load
-    from puna.engine.sampling import Sampling
+    from puna.engine.settings import Constraint, Sampling
     from puna.models.chat import Message
 
 __version__ = "0.1.0"
-__all__ = ["Generation", "Message", "Model", "OutOfMemoryError", "PunaError", "Sampling", "Timing", "load"]
+__all__ = [
+    "Constraint",
+    "Generation",
+    "Message",
+    "Model",
+    "OutOfMemoryError",
+    "PunaError",
+    "Sampling",
+    "Timing",
+    "TokenLogprob",
+    "load",
+]
 
 # Imported on first use, so that `puna --help` does not wait for NumPy.
 _HOMES = {
+    "Constraint": "engine.settings",
     "Generation": "engine.generation",
     "Message": "models.chat",
     "Model": "engine.model",
-    "Sampling": "engine.sampling",
+    "Sampling": "engine.settings",
     "Timing": "engine.generation",
+    "TokenLogprob": "engine.answer",
     "load": "engine.model",
 }
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from puna.engine.answer import Piece, TokenLogprob
 from puna.engine.loop import Engine, Finish, Request
+from puna.errors import PunaError
 
 
 class Timing(NamedTuple):
@@ -15,6 +17,10 @@ class Timing(NamedTuple):
     generated_tokens: int
     """After the first."""
     generation_seconds: float
+    cached_tokens: int = 0
+    """Those of the prompt that were found in the cache, and not computed."""
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Generation(Iterator[str]):
@@ -26,16 +32,24 @@ class Generation(Iterator[str]):
         self._prompt_length = len(request.tokens)
 
     def __next__(self) -> str:
-        request = self._request
+        request, unread = self._request, self._request.answer.unread
         try:
-            while not request.pieces and request.finish is None:
+            while not unread and request.finish is None:
                 self._engine.step()
         except BaseException:
             self.close()
             raise
-        if request.pieces:
-            return request.pieces.popleft()
+        if unread:
+            return unread.popleft().text
         raise request.error or StopIteration
+
+    def take(self) -> Piece:
+        """All that has not been read yet, without advancing anything."""
+        unread = self._request.answer.unread
+        if len(unread) == 1:
+            return unread.popleft()
+        pieces = [unread.popleft() for _ in range(len(unread))]
+        return Piece("".join(p.text for p in pieces), [record for p in pieces for record in p.logprobs])
 
     def close(self) -> None:
         """Stop generating. Dropping the last reference does the same."""
@@ -54,6 +68,16 @@ class Generation(Iterator[str]):
         return self._request.finish
 
     @property
+    def error(self) -> PunaError | None:
+        """Why it was cancelled, if not by `close`. Iterating raises it."""
+        return self._request.error
+
+    @property
+    def logprobs(self) -> list[TokenLogprob]:
+        """If they were asked for: one for each token that starts within the text so far."""
+        return self._request.answer.logprobs
+
+    @property
     def seed(self) -> int:
         return self._request.sampler.seed
 
@@ -62,4 +86,5 @@ class Generation(Iterator[str]):
         started, first, last = (r := self._request).started, r.first_token_time, r.last_token_time
         if started is None or first is None or last is None:
             return Timing(0, 0.0, 0, 0.0)
-        return Timing(self._prompt_length, first - started, len(self.tokens) - 1, last - first)
+        prompt, generated = self._prompt_length, max(len(r.tokens) - self._prompt_length - 1, 0)
+        return Timing(prompt, first - started, generated, last - first, r.reused, r.drafted, r.accepted)

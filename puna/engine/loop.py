@@ -1,18 +1,19 @@
 """The one loop that every request goes through: schedule, run, sample, turn tokens into text."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from time import perf_counter
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from puna.engine.answer import Answer
 from puna.engine.runner import Runner
 from puna.engine.sampling import Sampler
 from puna.engine.scheduler import Job, NoRoomError, Scheduler
-from puna.engine.text_stream import TextStream
 from puna.errors import PunaError
+from puna.kernels.draws import Draw, Odds, Sampled
 from puna.kernels.operands import Rows
 from puna.kernels.step import Span
-from puna.models.tokenizer import Tokenizer
 
 Finish = Literal["end", "stop", "length", "cancelled"]
 
@@ -20,94 +21,189 @@ Finish = Literal["end", "stop", "length", "cancelled"]
 @dataclass(eq=False, kw_only=True)
 class Request(Job):
     sampler: Sampler
-    stream: TextStream
-    special: bool = False
-    """Show control tokens in the text."""
-    pieces: deque[str] = field(default_factory=deque)
-    """Text that has not been read yet."""
+    answer: Answer
     finish: Finish | None = None
     error: PunaError | None = None
+    scheduled: bool = False
+    """The scheduler has it."""
     started: float | None = None
     first_token_time: float | None = None
     last_token_time: float | None = None
+    reused: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+class Occupancy(NamedTuple):
+    running: int
+    waiting: int
+    held_pages: int
+    pages: int
+
+
+class _Queued(NamedTuple):
+    """A step that the device has been given."""
+
+    plan: dict[Request, Span]
+    logits: Rows
 
 
 class Engine:
-    def __init__(self, runner: Runner, tokenizer: Tokenizer, step_tokens: int) -> None:
+    """One thread steps. Any thread, or a finalizer in the middle of a step, may submit and cancel."""
+
+    def __init__(self, runner: Runner, end_tokens: frozenset[int], step_tokens: int) -> None:
         self._runner = runner
-        self._tokenizer = tokenizer
+        self._end_tokens = end_tokens
         self._scheduler: Scheduler[Request] = Scheduler(runner.pages, step_tokens)
-        self._ahead: tuple[dict[Request, Span], Rows] | None = None
-        self._cancelled: list[Request] = []
+        self._ahead: _Queued | None = None
+        self._arrived: deque[Request] = deque()
+        self._cancelled: deque[Request] = deque()
+        self._news: dict[Request, None] = {}
 
     def submit(self, request: Request) -> None:
         self._runner.check_tokens(request.tokens)
-        if len(request.tokens) < request.max_length:
-            self._scheduler.waiting.append(request)
-        else:
+        if len(request.tokens) >= request.max_length:
             request.finish = "length"
+        self._arrived.append(request)
 
     def cancel(self, request: Request) -> None:
-        """Its pages go back at the next step, so that a finalizer may call this in the middle of one."""
+        """Its pages go back at the next step."""
         if request.finish is None:
             request.finish = "cancelled"
             self._cancelled.append(request)
 
-    def step(self) -> None:
-        while self._cancelled:
-            self._scheduler.remove(self._cancelled.pop())
-        ahead, self._ahead = self._ahead, None
-        if ahead and any(request.finish is None for request in ahead[0]):
-            self._complete(*ahead)
-            return
+    @property
+    def busy(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting or self._arrived or self._cancelled)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        running, waiting, pages = self._scheduler.running, self._scheduler.waiting, self._runner.pages
+        return Occupancy(len(running), len(waiting) + len(self._arrived), pages.held, pages.size)
+
+    def step(self) -> Iterable[Request]:
+        """Those that have new text, or have finished."""
+        queued, self._ahead = self._ahead, None
         try:
-            plan = self._scheduler.plan()
+            self._take_in()
+            if queued is None or all(request.finish for request in queued.plan):
+                queued = self._queue(self._plan())
+            if queued:
+                self._complete(queued)
+        except BaseException:  # such as Ctrl-C; a step half done is trusted for no one
+            self._ahead = None
+            for request in reversed(self._scheduler.running[:]):
+                self._scheduler.remove(request)
+                self._scheduler.waiting.appendleft(request)
+            raise
+        news, self._news = self._news, {}
+        return news
+
+    def _take_in(self) -> None:
+        while self._arrived:
+            if (request := self._arrived.popleft()).finish:
+                self._news[request] = None
+            else:
+                self._scheduler.waiting.append(request)
+                request.scheduled = True
+        while self._cancelled:
+            self._finish(self._cancelled.popleft(), "cancelled")
+
+    def _plan(self) -> dict[Request, Span]:
+        try:
+            return self._scheduler.plan()
         except NoRoomError as refusal:
             assert isinstance(refusal.job, Request)
-            self._fail(refusal.job, refusal.cause)
-            return
-        if plan:
-            for request in plan:
-                request.started = request.started or self._clock()
-            self._complete(plan, self._runner.forward(list(plan.values())))
+            self._finish(refusal.job, "cancelled", refusal.cause)
+            return {}
 
-    def _complete(self, plan: dict[Request, Span], logits: Rows) -> None:
-        """Sample from a step that has been queued, and hand out its tokens."""
-        drawing = [request for request, span in plan.items() if span.logits]
-        tokens: dict[Request, int | None] = {}
-        ahead = None
-        if drawing:
-            sampled = self._runner.backend.sample(logits, [r.sampler.draw(len(r.tokens)) for r in drawing])
-            if not sampled.ready() and (following := self._scheduler.plan_ahead(drawing)):
-                # The device goes on while the host waits for the tokens and deals with them.
-                ahead = following, self._runner.forward(list(following.values()), feed=sampled)
-            tokens = dict(zip(drawing, sampled.tokens(), strict=True))
+    def _queue(self, plan: dict[Request, Span], feed: Sampled | None = None) -> _Queued | None:
         for request, span in plan.items():
+            if request.started is None:
+                request.started, request.reused = self._clock(), span.start
+        try:
+            return _Queued(plan, self._runner.forward(list(plan.values()), feed)) if plan else None
+        except PunaError as error:
+            for request in plan:
+                self._finish(request, "cancelled", error)
+            return None
+
+    def _complete(self, queued: _Queued) -> None:
+        """Sample from a step, and hand out its tokens."""
+        draws: list[Draw] = []
+        rows: dict[Request, int] = {}
+        for request, span in queued.plan.items():
             if request.finish is None:
                 self._scheduler.advance(request, span)
-                if span.logits:
-                    self._accept(request, tokens[request])
-        self._ahead = ahead
+            if span.logits and request.finish is None:
+                rows[request] = len(draws)
+                draws.append(request.sampler.draw(request.tokens))
+            elif span.logits:
+                draws.append(_UNUSED)
+        if not rows:
+            return
+        sampled = self._runner.backend.sample(queued.logits, draws)
+        if sampled.queued:
+            self._ahead = self._run_ahead(rows, sampled)
+        tokens, now = sampled.tokens(), self._clock()
+        for request, row in rows.items():
+            if request.finish is None:
+                request.first_token_time = request.first_token_time or now
+                request.last_token_time = now
+                wanted = request.sampler.alternatives is not None and tokens[row] is not None
+                self._accept(request, tokens[row], sampled.odds(row) if wanted else None)
 
-    def _accept(self, request: Request, token: int | None) -> None:
-        if token is None:
-            problem = f"the logits at position {len(request.tokens) - 1} are NaN or infinite"
-            self._fail(request, PunaError(f"{problem}; the model's weights may be damaged"))
+    def _run_ahead(self, rows: dict[Request, int], sampled: Sampled) -> _Queued | None:
+        """Queue the next step, so that the device goes on while the host waits for these tokens."""
+        blanks = []
+        try:
+            for request in rows:
+                if len(request.tokens) + 1 < request.max_length:
+                    request.tokens.append(0)
+                    blanks.append(request)
+                else:
+                    self._release(request)
+            plan = self._scheduler.plan()
+        except NoRoomError:
+            return None
+        finally:
+            for request in blanks:
+                request.tokens.pop()
+        fed = {request: plan[request] for request in blanks if request in plan}
+        return self._queue(fed | plan, sampled.only([rows[request] for request in fed]) if fed else None)
+
+    def _accept(self, request: Request, token: int | None, odds: Odds | None) -> None:
+        guide = request.sampler.guide
+        if token is None or (guide and not guide.advance(token)):
+            problem = f"the logits at position {len(request.tokens) - 1} are NaN, infinite or all banned"
+            fault = guide and guide.fault()
+            self._finish(
+                request, "cancelled", PunaError(fault or f"{problem}; check the weights and the logit bias")
+            )
             return
         request.tokens.append(token)
-        request.last_token_time = self._clock()
-        request.first_token_time = request.first_token_time or request.last_token_time
-        ended, full = token in self._tokenizer.end_tokens, len(request.tokens) >= request.max_length
-        if text := request.stream.add(self._tokenizer.piece(token, request.special), last=ended or full):
-            request.pieces.append(text)
-        if request.stream.stopped or ended or full:
-            request.finish = "stop" if request.stream.stopped else "end" if ended else "length"
-            self._scheduler.remove(request)
+        ended = token in self._end_tokens or (guide is not None and guide.complete)
+        full = len(request.tokens) >= request.max_length
+        if request.answer.add(token, odds, ended or full):
+            self._news[request] = None
+        if (stopped := request.answer.stream.stopped) or ended or full:
+            self._finish(request, "stop" if stopped else "end" if ended else "length")
 
-    def _fail(self, request: Request, error: PunaError) -> None:
-        request.finish, request.error = "cancelled", error
-        self._scheduler.remove(request)
+    def _finish(self, request: Request, reason: Finish, error: PunaError | None = None) -> None:
+        if request.finish is None:
+            request.error, request.finish = error, reason
+        self._news[request] = None
+        self._release(request)
+
+    def _release(self, request: Request) -> None:
+        if request.scheduled:
+            request.scheduled = False
+            self._scheduler.remove(request)
 
     def _clock(self) -> float:
         """Seconds, standing still while kernels are compiled and recorded."""
         return perf_counter() - self._runner.setup_seconds
+
+
+_UNUSED = Draw(0, 0.0, 0, 1.0, 0.0)
+"""For a row whose request has finished since the step was queued."""

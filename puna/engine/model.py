@@ -2,21 +2,25 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from operator import index
 from pathlib import Path
-from typing import Self, SupportsIndex
+from typing import Self, cast
+from weakref import WeakValueDictionary
 
+from puna.engine.answer import Answer
+from puna.engine.constraints import Guides
 from puna.engine.devices import open_backend
 from puna.engine.generation import Generation
-from puna.engine.loop import Engine, Request
+from puna.engine.loop import Engine, Occupancy, Request
 from puna.engine.runner import Runner
-from puna.engine.sampling import Sampler, Sampling
-from puna.engine.text_stream import TextStream
+from puna.engine.sampling import Sampler
+from puna.engine.settings import Constraint, Sampling, check_number
 from puna.errors import PunaError
+from puna.kernels.draws import MAX_ALTERNATIVES
 from puna.kernels.formats.cache import cache_type
 from puna.models.architectures import describe
 from puna.models.chat import ChatTemplate, Message
@@ -29,7 +33,7 @@ _log = logging.getLogger("puna")
 
 
 class Model:
-    """Made by `load`. Use it from one thread at a time."""
+    """Made by `load`. Any thread may start and close generations, while one at a time advances them."""
 
     def __init__(self, source: ModelSource, tokenizer: Tokenizer, runner: Runner, step_tokens: int) -> None:
         self.source = source
@@ -39,13 +43,18 @@ class Model:
         self.context = runner.architecture.context
         """The length that the model was trained on."""
         self.device = f"{runner.backend.name} ({runner.backend.description})"
-        self._engine = Engine(runner, tokenizer, step_tokens)
+        self._engine = Engine(runner, tokenizer.end_tokens, step_tokens)
+        self._generations: WeakValueDictionary[int, Generation] = WeakValueDictionary()
+        self._guides = Guides(tokenizer)
+        self._spell = [lru_cache(1 << 16)(partial(tokenizer.piece, special=shown)) for shown in (False, True)]
 
     @cached_property
     def template(self) -> ChatTemplate | None:
         return ChatTemplate.of(self.source, self.tokenizer)
 
-    def encode(self, prompt: str | Sequence[Message]) -> list[int]:
+    def encode(
+        self, prompt: str | Sequence[Message], variables: Mapping[str, object] | None = None
+    ) -> list[int]:
         """Control tokens are recognized in raw text, but not within the messages of a conversation."""
         if isinstance(prompt, str):
             tokens = self.tokenizer.encode(prompt, parse_special=True)
@@ -53,7 +62,7 @@ class Model:
             return tokens[repeats_bos:]
         if self.template is None:
             raise self.source.error("the model has no chat template, so it can only continue raw text")
-        return self.template.encode(prompt)
+        return self.template.encode(prompt, variables)
 
     def generate(
         self,
@@ -65,13 +74,18 @@ class Model:
         stop: str | Sequence[str] = (),
         special: bool = False,
         share_prefix: bool = False,
+        constraint: Constraint | None = None,
+        logprobs: int | None = None,
+        variables: Mapping[str, object] | None = None,
     ) -> Generation:
         """Continue a text or a list of token ids, or answer a conversation.
 
         `context` limits prompt and answer together. `special` shows control tokens. `share_prefix` skips what
         other such requests have computed already, at the price of rounding that depends on them.
+        `logprobs` asks for each token's log-probability, and that many alternatives. `variables` go to the
+        chat template.
         """
-        tokens = self._tokens(prompt)
+        tokens = self._tokens(prompt, variables)
         context = self.context if context is None else context
         if not tokens:
             raise PunaError("the prompt is empty")
@@ -82,16 +96,33 @@ class Model:
             )
         if max_tokens is not None and max_tokens < 0:
             raise PunaError(f"max_tokens should be at least 0, or None for no limit, not {max_tokens}")
+        if logprobs is not None:
+            check_number("the number of alternatives", logprobs, 0, MAX_ALTERNATIVES, whole=True)
+        guide = self._guides.start(constraint) if constraint else None
         request = Request(
             tokens,
             max_length=context if max_tokens is None else min(context, len(tokens) + max_tokens),
             shares_prefix=share_prefix,
-            sampler=Sampler(sampling or Sampling(), self.source, self.tokenizer.end_tokens),
-            stream=TextStream([stop] if isinstance(stop, str) else list(stop)),
-            special=special,
+            sampler=Sampler(sampling or Sampling(), self.source, self.tokenizer, guide, logprobs),
+            answer=Answer([stop] if isinstance(stop, str) else list(stop), self._spell[bool(special)]),
         )
+        generation = self._generations[id(request)] = Generation(self._engine, request)
         self._engine.submit(request)
-        return Generation(self._engine, request)
+        return generation
+
+    def step(self) -> list[Generation]:
+        """Advance all open generations once. Those that gained text or finished in this step are returned."""
+        found = map(self._generations.get, map(id, self._engine.step()))
+        return [generation for generation in found if generation is not None]
+
+    @property
+    def busy(self) -> bool:
+        """`step` has something to do."""
+        return self._engine.busy
+
+    @property
+    def occupancy(self) -> Occupancy:
+        return self._engine.occupancy
 
     def close(self) -> None:
         """Give back the device's memory and threads."""
@@ -103,12 +134,14 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _tokens(self, prompt: str | Sequence[Message] | Sequence[int]) -> list[int]:
+    def _tokens(
+        self, prompt: str | Sequence[Message] | Sequence[int], variables: Mapping[str, object] | None
+    ) -> list[int]:
         if isinstance(prompt, str):
             return self.encode(prompt)
-        if messages := [item for item in prompt if not isinstance(item, SupportsIndex)]:
-            return self.encode(messages)
-        return [index(item) for item in prompt if isinstance(item, SupportsIndex)]
+        if len(prompt) and isinstance(prompt[0], Mapping):
+            return self.encode(cast(Sequence[Message], prompt), variables)
+        return list(map(index, cast(Sequence[int], prompt)))
 
 
 def open_source(path: str | os.PathLike[str] | None, repo: str | None, offline: bool = False) -> ModelSource:

@@ -1,59 +1,97 @@
-"""The rules for picking tokens. The arithmetic is the backend's."""
+"""The rules for picking one sequence's tokens. The arithmetic is the backend's."""
 
 import hashlib
 import math
 import secrets
 import struct
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+from puna.engine.repetition import Dry, Penalties, count_penalties, find_breakers
+from puna.engine.settings import DEFAULTS, SETTINGS, Sampling
 from puna.errors import PunaError
 from puna.kernels.draws import Draw
 from puna.models.source import ModelSource
+from puna.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from puna.engine.constraints import Guide
+
+_SEED_AND_POSITION = struct.Struct("<QQ")
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """A field left as None takes the model's own default if it has one, and otherwise llama.cpp's."""
-
-    temperature: float | None = None
-    """0 or less always picks the likeliest token."""
-    top_k: int | None = None
-    """0 or less keeps all."""
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    """None picks one at random."""
-    ignore_eos: bool = False
-    """Never draw a token that ends the text."""
+def _filled(given: Sampling, source: ModelSource) -> dict[str, Any]:
+    """The caller's settings come first, then the model's, then llama.cpp's."""
+    values = DEFAULTS | {name: value for name, value in vars(given).items() if value is not None}
+    for name, setting in SETTINGS.items():
+        if getattr(given, name) is None and (key := f"general.sampling.{setting.key}") in source.metadata:
+            values[name] = type(setting.default)(source.number(key))
+            try:
+                replace(given, **{name: values[name]})
+            except PunaError as error:
+                raise source.error(f"{key} cannot be the default: {error}") from None
+    return values
 
 
 class Sampler:
     """One sequence's settings, with every default filled in."""
 
-    def __init__(self, given: Sampling, source: ModelSource, end_tokens: Iterable[int]) -> None:
-        def number(value: float | None, key: str, built_in: float) -> float:
-            return source.number(f"general.sampling.{key}", built_in) if value is None else value
-
-        self.temperature = number(given.temperature, "temp", 0.8)
-        self.top_k = int(min(max(number(given.top_k, "top_k", 40), 0), 2**31 - 1))
-        self.top_p = number(given.top_p, "top_p", 0.95)
-        self.min_p = number(given.min_p, "min_p", 0.05)
+    def __init__(
+        self,
+        given: Sampling,
+        source: ModelSource,
+        tokenizer: Tokenizer,
+        guide: "Guide | None" = None,
+        alternatives: int | None = None,
+    ) -> None:
+        values = _filled(given, source)
         self.seed = secrets.randbelow(2**32 - 1) if given.seed is None else given.seed
-        self._biases = dict.fromkeys(end_tokens if given.ignore_eos else (), -math.inf)
-        if not abs(self.temperature) <= 1e6:
-            raise PunaError(f"the temperature should be from 0 to 1e6, not {self.temperature}")
-        if self.temperature < 1e-6:  # logits divided by it could overflow
-            self.temperature = 0.0
-        for name, share in (("top-p", self.top_p), ("min-p", self.min_p)):
-            if not 0 <= share <= 1:
-                raise PunaError(f"{name} should be from 0 to 1, not {share}")
-        if not 0 <= self.seed < 2**64:
-            raise PunaError(f"the seed should be from 0 to 2**64 - 1, not {self.seed}")
+        self.guide, self.alternatives = guide, alternatives
+        biases = {int(token): float(bias) for token, bias in (given.logit_bias or {}).items()}
+        if max(biases, default=0) >= tokenizer.size:
+            raise PunaError(
+                f"the logit bias names token {max(biases)}, outside the vocabulary of {tokenizer.size}"
+            )
+        biases |= dict.fromkeys(tokenizer.end_tokens if given.ignore_eos else (), -math.inf)
+        temperature = values["temperature"] * (values["temperature"] >= 1e-6)  # a tiny one would overflow
+        self._first_fields = temperature, values["top_k"], values["top_p"], values["min_p"], biases
+        self._sigma, self._typical = values["top_n_sigma"], values["typical_p"]
+        self._xtc_chance, self._xtc_threshold = values["xtc_probability"], values["xtc_threshold"]
 
-    def draw(self, position: int) -> Draw:
-        """How to pick the token at `position`, whatever was drawn before and whoever shares the step."""
-        key = hashlib.blake2s(struct.pack("<QQ", self.seed, position), digest_size=8).digest()
+        self._amounts = values["repeat_penalty"], values["presence_penalty"], values["frequency_penalty"]
+        self._window = values["repeat_last_n"] if self._amounts != (1, 0, 0) else 0
+        self._dry_window = values["dry_penalty_last_n"]
+        self._dry = None
+        if values["dry_multiplier"] and values["dry_base"] >= 1 and self._dry_window:
+            breakers = find_breakers(tokenizer, tuple(values["dry_sequence_breakers"]))
+            self._dry = Dry(
+                values["dry_multiplier"], values["dry_base"], values["dry_allowed_length"], breakers
+            )
+
+    def draw(self, tokens: list[int], guesses: Sequence[int] = ()) -> Draw:
+        """How to pick what follows `tokens` and `guesses`, whoever shares the step."""
+        place = _SEED_AND_POSITION.pack(self.seed, len(tokens) + len(guesses))
+        key = int.from_bytes(hashlib.blake2s(place, digest_size=8).digest(), "little")
+        penalties: Penalties = {}
+        if self._window:
+            penalties = count_penalties(_last(self._window, tokens, guesses), *self._amounts)
+        if self._dry:
+            self._dry.add_to(penalties, _last(self._dry_window, tokens, guesses))
+        threshold = self._xtc_threshold if key < self._xtc_chance * 2**64 else 1.0
+        mask = self.guide.mask(guesses) if self.guide else None
         return Draw(
-            int.from_bytes(key, "little"), self.temperature, self.top_k, self.top_p, self.min_p, self._biases
+            key,
+            *self._first_fields,
+            penalties,
+            self._sigma,
+            self._typical,
+            threshold,
+            mask,
+            self.alternatives,
         )
+
+
+def _last(count: int, tokens: list[int], guesses: Sequence[int]) -> list[int]:
+    """A count of -1 takes all."""
+    return [*tokens, *guesses] if count < 0 else [*tokens[-count:], *guesses][-count:]

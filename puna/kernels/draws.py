@@ -1,35 +1,74 @@
 """How a backend is asked to pick tokens from logits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+MAX_ALTERNATIVES = 20
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Draw:
     """How to pick a token from one row of logits.
 
-    The biases are added. Top-k, top-p and min-p then cut the candidates in that order, ranking equal logits
-    by lower id and always keeping the best. The winner has the highest logit / temperature - log(-log(u)),
-    where u = ((mix(key + id * 0x9E3779B97F4A7C15) >> 41) + 0.5) / 2**23 and mix is SplitMix64's finalizer.
+    The mask, the biases and the penalties change the logits. Top-n-sigma, top-k, typical, top-p, min-p and
+    XTC then cut the candidates in that order, ranking equal logits by lower id and always keeping one. The
+    winner has the highest logit / temperature - log(-log(u)), where
+    u = ((mix(key + id * 0x9E3779B97F4A7C15) >> 41) + 0.5) / 2**23 and mix is SplitMix64's finalizer.
     """
 
     key: int
     """64 random bits, derived from the seed and the position."""
     temperature: float
-    """0 or less picks the highest logit."""
+    """0 or less picks the highest logit that is left."""
     top_k: int
     """0 or less keeps all."""
     top_p: float
     min_p: float
     biases: Mapping[int, float] = field(default_factory=dict)
     """By token id. Minus infinity bans a token."""
+    penalties: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+    """By id: a factor that divides a positive logit and multiplies another, then an amount to deduct."""
+    top_n_sigma: float = 0.0
+    """If positive, keeps the logits within this many standard deviations of the highest."""
+    typical_p: float = 1.0
+    """Keeps the logits nearest to their expected value, until they hold more than this share."""
+    xtc_threshold: float = 1.0
+    """If 0.5 or less, only the last stays of the tokens that are at least this likely."""
+    mask: bytes | None = None
+    """A bit for each token that is allowed, lowest bit first."""
+    alternatives: int | None = None
+    """If given, `Odds` are found, with this many of the likeliest tokens."""
+
+    def changes(self, vocabulary: int) -> list[tuple[int, float, float, float]]:
+        """Each token that has a bias or a penalty: its id, bias, factor and amount."""
+        return [
+            (token, self.biases.get(token, 0.0), *self.penalties.get(token, (1.0, 0.0)))
+            for token in self.biases.keys() | self.penalties.keys()
+            if token < vocabulary
+        ]
+
+
+class Odds(NamedTuple):
+    """Log-probabilities by the model alone, before anything that a `Draw` does to its logits."""
+
+    drawn: float
+    top: list[tuple[int, float]]
+    """The likeliest first."""
 
 
 class Sampled(Protocol):
     """Tokens that the device is drawing."""
 
-    def ready(self) -> bool: ...
+    @property
+    def queued(self) -> bool:
+        """The host is free until it asks for the tokens. This is the same for all samples of a backend."""
 
     def tokens(self) -> list[int | None]:
         """One a draw: None where the logits held NaN or plus infinity, or nothing could be drawn."""
+
+    def odds(self, row: int) -> Odds:
+        """Of a draw that asked for them, and has a token."""
+
+    def only(self, rows: Sequence[int]) -> "Sampled":
+        """The tokens of these draws, to feed to a step."""

@@ -25,7 +25,10 @@ class Watched:
 
 class _Sampled:
     def __init__(self, inner, ready):
-        self.inner, self.tokens, self.ready = inner, inner.tokens, lambda: ready
+        self.inner, self.tokens, self.odds, self.queued = inner, inner.tokens, inner.odds, not ready
+
+    def only(self, rows):
+        return _Sampled(self.inner.only(rows), not self.queued)
 
 
 class _Recorder:

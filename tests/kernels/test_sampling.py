@@ -116,7 +116,6 @@ def test_feed_puts_the_drawn_tokens_into_the_next_step(backend, sequences):
     lookup.replay(step, feed=sampled)
     assert np.array_equal(backend.read(out.first(sequences)), weights(table)[logits.argmax(axis=1)])
     backend.synchronize()
-    assert sampled.ready()
     assert sampled.tokens() == logits.argmax(axis=1).tolist()
 
 

@@ -54,7 +54,7 @@ class CudaRecord:
         self.gpu.upload(self.step, np.array(pack(step, self.room), np.int32))
         if feed is not None:
             assert isinstance(feed, DeviceSampled)
-            self.gpu.copy(self.step, feed.on_device, 4 * len(step))
+            self.gpu.copy(self.step, feed.on_device, 4 * feed.count)
         for run in self.runs:
             run()
             yield

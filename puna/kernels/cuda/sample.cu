@@ -1,22 +1,34 @@
 // Draws one token from each row of logits, one block a row. Python's `Draw` has the rules.
 //
-// Nothing is sorted. A token's key orders it by logit and then by lower id, each filter is a least key, and
-// that is found by bisection. A cheap bound first brings the few tokens that matter into shared memory, so
-// the time goes to two passes over the row.
+// Nothing is sorted. A token's key orders it by logit and then by lower id, each filter is a least or a
+// greatest key, and that is found by bisection. A cheap bound first brings the few tokens that matter into
+// shared memory, so the time goes to two passes over the row.
 #include "ptx.cuh"
 
-constexpr int THREADS = 1024, SHORTLIST = 4096;
+constexpr int THREADS = 1024, SHORTLIST = 4096, MAX_ALTERNATIVES = 20;
 constexpr float CERTAIN = 1ull << 40;  // the best token's mass: sums of integers do not depend on their order
 
 struct Draw {
   u64 key;
-  float temperature, top_p, min_p;
-  int top_k, first_bias, biases;
+  float temperature, top_p, min_p, top_n_sigma, typical_p, xtc_threshold;
+  int top_k, alternatives;
+  int changes_at, changes, mask_at, masked;  // places are in bytes, from the first draw
 };
 
-struct Bias {
+struct Change {
   int token;
-  float amount;
+  float bias, factor, amount;  // once it is made, `amount` holds the logit as it was
+};
+
+struct Pick {
+  int token;
+  float logit;
+};
+
+struct Survey {
+  int listed;
+  float log_total;
+  Pick top[MAX_ALTERNATIVES];  // in no order
 };
 
 inline float minus_infinity() { return __uint_as_float(0xff800000); }
@@ -29,9 +41,10 @@ inline u64 least_key(float logit) { return key_of(logit, 0) >> 32 << 32; }
 inline int token_of(u64 key) { return ~u32(key); }
 inline float logit_of(u64 key) { return __uint_as_float(key >> 63 ? key >> 32 & ~0u >> 1 : ~key >> 32); }
 
-template <class Combine>
-inline u64 across_block(u64 value, Combine combine) {
-  __shared__ u64 of_warp[32];
+// Unlike `across_block`, this may be called again and again.
+template <class T, class Combine>
+inline T fold_block(T value, Combine combine) {
+  __shared__ T of_warp[32];
   value = across_lanes(value, combine);
   __syncthreads();
   if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
@@ -39,10 +52,11 @@ inline u64 across_block(u64 value, Combine combine) {
   return across_lanes(of_warp[lane_id()], combine);
 }
 inline u64 block_max(u64 value) {
-  return across_block(value, [](u64 a, u64 b) { return max(a, b); });
+  return fold_block(value, [](u64 a, u64 b) { return max(a, b); });
 }
-inline u64 block_sum(u64 value) {
-  return across_block(value, [](u64 a, u64 b) { return a + b; });
+template <class T>
+inline T block_sum(T value) {
+  return fold_block(value, [](T a, T b) { return a + b; });
 }
 
 template <int UNROLL, class Visit>
@@ -55,7 +69,7 @@ inline void for_each_logit(const float* logits, int count, Visit visit) {
   if (const int i = count / 4 * 4 + threadIdx.x; i < count) visit(__ldcg(logits + i), i);
 }
 
-// The tokens whose keys are at least `floor`.
+// The tokens whose keys are from `floor` to `best`.
 struct Candidates {
   const float* logits;
   int vocabulary;
@@ -67,11 +81,12 @@ struct Candidates {
   void for_each(Visit visit) const {
     if (shortlist) {
       for (int i = threadIdx.x; i < listed; i += THREADS)
-        if (shortlist[i] >= floor) visit(shortlist[i]);
+        if (shortlist[i] >= floor && shortlist[i] <= best) visit(shortlist[i]);
     } else {
       const float least = logit_of(floor);
       for_each_logit<UNROLL>(logits, vocabulary, [&](float logit, int token) {
-        if (logit >= least && key_of(logit, token) >= floor) visit(key_of(logit, token));
+        if (logit >= least)
+          if (const u64 key = key_of(logit, token); key >= floor && key <= best) visit(key);
       });
     }
   }
@@ -99,6 +114,20 @@ struct Candidates {
     return block_sum(sum);
   }
 
+  float gap(u64 key) const { return logit_of(best) - logit_of(key); }
+  auto masses() const {
+    return [top = logit_of(best)](u64 key) { return u64(expf(logit_of(key) - top) * CERTAIN); };
+  }
+
+  // The highest of the keys that pass `test`, or 0; with `flip`, the lowest, or all ones.
+  template <class Test>
+  u64 extreme(bool flip, Test test) const {
+    u64 found = 0;
+    for_each([&](u64 key) { found = max(found, !test(key) ? 0 : flip ? ~key : key); });
+    found = block_max(found);
+    return flip ? ~found : found;
+  }
+
   // Keeps the fewest best tokens whose weights reach `goal`. Each round also moves a bound onto a real key,
   // so the rounds are about as many as it takes to tell the tokens apart.
   template <class Weight>
@@ -107,11 +136,9 @@ struct Candidates {
     while (low < high) {
       const u64 middle = high - (high - low) / 2;
       const bool enough = total(middle, weight) >= goal;
-      u64 nearest = 0;  // below the middle, or the complement of the nearest from it up
-      for_each([&](u64 key) { nearest = max(nearest, (key >= middle) != enough ? 0 : enough ? ~key : key); });
-      nearest = block_max(nearest);
+      const u64 nearest = extreme(enough, [&](u64 key) { return (key >= middle) == enough; });
       if (enough)
-        low = ~nearest;
+        low = nearest;
       else
         high = nearest;
     }
@@ -134,35 +161,67 @@ inline float gumbel_noise(u64 key, int token) {
   return -logf(-logf((float((z ^ z >> 31) >> 41) + 0.5f) / 8388608));
 }
 
-inline u64 choose(Candidates candidates, const Draw& draw, u64 own_best) {
-  const float top = logit_of(candidates.best);
-  const auto mass = [&](u64 key) { return u64(expf(logit_of(key) - top) * CERTAIN); };
-  if (draw.top_k > 0 && draw.top_k < candidates.vocabulary) {
-    candidates.raise_floor(bound_top(own_best, draw.top_k));
-    candidates.keep(draw.top_k, [](u64) { return 1; });
+inline void keep_top(Candidates& candidates, int count, u64 own_best) {
+  candidates.raise_floor(bound_top(own_best, count));
+  candidates.keep(count, [](u64) { return 1; });
+}
+
+// Each thread has its own tokens in their own order, as there is no shortlist yet, so the sums repeat
+// exactly.
+inline void keep_within_sigmas(Candidates& candidates, float sigmas) {
+  double count = 0, sum = 0, squares = 0;
+  candidates.for_each<4>([&](u64 key) {
+    const double gap = candidates.gap(key);
+    count += 1, sum += gap, squares += gap * gap;
+  });
+  count = block_sum(count), sum = block_sum(sum) / count, squares = block_sum(squares) / count;
+  candidates.raise_floor(least_key(logit_of(candidates.best) - sigmas * sqrt(max(squares - sum * sum, 0.))));
+}
+
+// Finds the reach bit by bit: positive floats are ordered as their bits are.
+inline void keep_typical(Candidates& candidates, float share) {
+  const auto mass = candidates.masses();
+  const double total = candidates.total(0, mass);
+  const float expected =
+      candidates.total(0, [&](u64 key) { return u64(mass(key) * candidates.gap(key)); }) / total;
+  const auto distance = [&](u64 key) { return __float_as_uint(fabsf(candidates.gap(key) - expected)); };
+  u32 reach = 0;
+  for (u32 bit = 1u << 30; bit; bit /= 2) {
+    const u64 nearer =
+        candidates.total(0, [&](u64 key) { return distance(key) < (reach | bit) ? mass(key) : 0; });
+    if (nearer <= share * total) reach |= bit;
   }
+  const auto typical = [&](u64 key) { return distance(key) <= reach; };
+  const u64 floor = candidates.extreme(true, typical);
+  candidates.best = candidates.extreme(false, typical);
+  candidates.raise_floor(floor);
+}
+
+inline u64 choose(Candidates candidates, const Draw& draw, u64 own_best) {
+  if (draw.top_n_sigma > 0) keep_within_sigmas(candidates, draw.top_n_sigma);
+  if (draw.top_k > 0 && draw.top_k < candidates.vocabulary) keep_top(candidates, draw.top_k, own_best);
+  if (draw.typical_p < 1) keep_typical(candidates, draw.typical_p);
+  const auto mass = candidates.masses();
   // Top-p's goal counts the tokens that min-p drops; given the goal, the order of the two does not matter.
   const u64 goal = draw.top_p < 1 ? u64(double(draw.top_p) * candidates.total(0, mass)) : 0;
-  if (draw.min_p > 0) candidates.raise_floor(least_key(top + logf(draw.min_p)));
+  if (draw.min_p > 0) candidates.raise_floor(least_key(logit_of(candidates.best) + logf(draw.min_p)));
   if (draw.top_p < 1) candidates.keep(max(goal, 1ull), mass);
+  if (draw.xtc_threshold <= 0.5f) {
+    const double least = double(draw.xtc_threshold) * candidates.total(0, mass);
+    candidates.best =
+        min(candidates.best, candidates.extreme(true, [&](u64 key) { return mass(key) >= least; }));
+  }
+  if (draw.temperature <= 0) return candidates.best;
   u64 winner = 0;
   candidates.for_each([&](u64 key) {
-    const float score = (logit_of(key) - top) / draw.temperature + gumbel_noise(draw.key, token_of(key));
+    const float score = -candidates.gap(key) / draw.temperature + gumbel_noise(draw.key, token_of(key));
     winner = max(winner, key_of(score, token_of(key)));
   });
   return block_max(winner);
 }
 
-// `tokens` stays on the device, for the next step. `results` is the host's, and has `vocabulary` for a
-// failure.
-extern "C" __global__ void __launch_bounds__(THREADS)
-    sample(int* tokens, int* results, float* logits, int stride, int vocabulary, const Draw* draws) {
-  const Draw draw = draws[blockIdx.x];
-  const Bias* biases = (const Bias*)(draws + gridDim.x) + draw.first_bias;
-  logits += size_t(blockIdx.x) * stride;
-  for (int i = threadIdx.x; i < draw.biases; i += THREADS) logits[biases[i].token] += biases[i].amount;
-  __syncthreads();
-
+// All the tokens with finite logits. If there are none, or a logit is NaN or plus infinity, `best` is 0.
+inline Candidates scan(const float* logits, int vocabulary, u64& own_best) {
   float top = minus_infinity();
   int top_token = 0;
   bool broken = false;
@@ -170,12 +229,72 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     broken |= !(logit < -minus_infinity());
     if (logit > top) top = logit, top_token = token;
   });
-  const u64 own_best = key_of(top, top_token), finite = least_key(-3.4028235e38f);
-  u64 winner = block_max(own_best);
-  broken = __syncthreads_or(broken) || winner < finite;
-  if (!broken && draw.temperature > 0) winner = choose({logits, vocabulary, finite, winner}, draw, own_best);
-  if (threadIdx.x == 0) {
-    tokens[blockIdx.x] = broken ? 0 : token_of(winner);
-    results[blockIdx.x] = broken ? vocabulary : token_of(winner);
+  own_best = key_of(top, top_token);
+  const u64 best = block_max(own_best), finite = least_key(-3.4028235e38f);
+  return {logits, vocabulary, finite, __syncthreads_or(broken) || best < finite ? 0 : best};
+}
+
+// What log-probabilities need, from the logits as the model left them. `surveys` is the host's.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    survey(Survey* surveys, const float* logits, int stride, int vocabulary, const Draw* draws) {
+  __shared__ int listed;
+  const int wanted = draws[blockIdx.x].alternatives;
+  if (wanted < 0) return;
+  if (threadIdx.x == 0) listed = 0;
+  u64 own_best;
+  Candidates candidates = scan(logits + size_t(blockIdx.x) * stride, vocabulary, own_best);
+  if (!candidates.best) return;
+  Survey& out = surveys[blockIdx.x];
+  const float log_total =
+      logit_of(candidates.best) + logf(candidates.total(0, candidates.masses()) / CERTAIN);
+  if (wanted) {
+    keep_top(candidates, wanted, own_best);
+    candidates.for_each([&](u64 key) { out.top[atomicAdd(&listed, 1)] = {token_of(key), logit_of(key)}; });
   }
+  __syncthreads();
+  if (threadIdx.x == 0) out.listed = listed, out.log_total = log_total;
+}
+
+// Bans are added, not assigned, so that they hide no NaN.
+inline void adjust(float* logits, int vocabulary, Change* changes, int count, const u32* mask) {
+  for (int i = threadIdx.x; i < count; i += THREADS) {
+    const Change change = changes[i];
+    const float was = logits[change.token], biased = was + change.bias;
+    logits[change.token] =
+        __fsub_rn(biased > 0 ? biased / change.factor : biased * change.factor, change.amount);
+    changes[i].amount = was;
+  }
+  __syncthreads();
+  if (!mask) return;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < vocabulary; i += THREADS)
+    if (!(__ldg(mask + i / 32) >> i % 32 & 1))
+      atomicAdd(logits + i, minus_infinity());  // need not wait for a load
+  __threadfence();
+  __syncthreads();
+}
+
+// `tokens` stays on the device, for the next step. `picks` is the host's, and has `vocabulary` for a failure.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sample(int* tokens, Pick* picks, float* logits, int stride, int vocabulary, Draw* draws) {
+  const Draw draw = draws[blockIdx.x];
+  Change* changes = (Change*)((char*)draws + draw.changes_at);
+  logits += size_t(blockIdx.x) * stride;
+  adjust(logits, vocabulary, changes, draw.changes,
+         draw.masked ? (u32*)((char*)draws + draw.mask_at) : nullptr);
+
+  u64 own_best;
+  const Candidates candidates = scan(logits, vocabulary, own_best);
+  const bool best_wins = draw.temperature <= 0 && draw.typical_p >= 1 && draw.xtc_threshold > 0.5f;
+  const u64 winner = !candidates.best || best_wins ? candidates.best : choose(candidates, draw, own_best);
+  const int token = winner ? token_of(winner) : 0;
+  if (threadIdx.x == 0) {
+    tokens[blockIdx.x] = token;
+    picks[blockIdx.x].token = winner ? token : vocabulary;
+  }
+  if (draw.alternatives < 0) return;
+  bool changed = false;
+  for (int i = threadIdx.x; i < draw.changes; i += THREADS)
+    if (changes[i].token == token) picks[blockIdx.x].logit = changes[i].amount, changed = true;
+  if (!__syncthreads_or(changed) && threadIdx.x == 0) picks[blockIdx.x].logit = __ldcg(logits + token);
 }
