@@ -13,7 +13,7 @@ from typing import Any, NotRequired, TypedDict
 
 from puna.errors import PunaError
 from puna.models.source import ModelSource
-from puna.models.tokenizer import Tokenizer, check_text
+from puna.models.tokenizer import Spellings, Tokenizer, check_text
 
 MAX_SECONDS = 5.0
 RESERVED = frozenset({"messages", "add_generation_prompt", "bos_token", "eos_token"})
@@ -37,6 +37,8 @@ class ChatTemplate:
     def __init__(self, source: ModelSource, tokenizer: Tokenizer) -> None:
         self._source = source
         self._tokenizer = tokenizer
+        self._text = source.text("tokenizer.chat_template")
+        self._tags = Spellings(set(re.findall(r"<[^<>\s]+>|\[/?[A-Z_]+\]", self._text)))
         self._worker: _Worker | None = None
         self._lock = threading.Lock()
 
@@ -82,11 +84,10 @@ class ChatTemplate:
         for name, token in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos)):
             if token is not None:
                 variables[name] = tokenizer.piece(token, special=True).decode(errors="replace")
-        template = self._source.text("tokenizer.chat_template")
         with self._lock:
             # A worker that is interrupted, or that fails, is dropped: it may still owe a reply.
             worker, self._worker = self._worker or _Worker(), None
-            reply = worker.ask({"template": template, "variables": variables, "seconds": MAX_SECONDS})
+            reply = worker.ask({"template": self._text, "variables": variables, "seconds": MAX_SECONDS})
             if reply is None:
                 raise self._source.error(
                     f"the chat template was stopped at its limits ({MAX_SECONDS:g} s, or its share of memory)"
@@ -112,14 +113,14 @@ class ChatTemplate:
         raise PunaError(f"a chat template takes only JSON values, not {type(value).__name__}")
 
     def _hide(self, text: str) -> str:
-        controls = self._tokenizer.controls
-        for spelling in controls.found_in(check_text(text)):
+        for spelling in self._tokenizer.controls.found_in(check_text(text)):
             text = text.replace(spelling, _disguise(spelling))
-        # The start of a control token, at the very end, might be completed by the next message.
-        body = text.rstrip()
-        for start in range(max(0, len(body) - controls.longest), len(body)):
-            if body[start] in "<[" and controls.any_starts_with(body[start:]):
-                return text[:start] + _disguise(text[start]) + text[start + 1 :]
+        # A template that joins messages, or deletes words from them, might complete a control token.
+        # So no bracket stays open, but for the tags that are tokens anyway or that the template looks for.
+        kept = [*self._tokenizer.user_defined.found_in(text), *self._tags.found_in(text)]
+        text = _without_brackets(text)
+        for tag in kept:
+            text = text.replace(_without_brackets(tag), tag)
         return text
 
     def _reveal(self, text: str) -> str:
@@ -131,6 +132,10 @@ class ChatTemplate:
 
 def _disguise(text: str) -> str:
     return "".join(chr(_DISGUISE + byte) for byte in text.encode())
+
+
+def _without_brackets(text: str) -> str:
+    return text.replace("<", _disguise("<")).replace("[", _disguise("["))
 
 
 class _Worker:

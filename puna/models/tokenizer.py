@@ -53,19 +53,15 @@ class Spellings:
     """Special tokens to look for. Most of a vocabulary's thousands share a few prefixes, which texts lack."""
 
     def __init__(self, spellings: Iterable[str]) -> None:
-        """Longest first."""
         self._order = {spelling: index for index, spelling in enumerate(spellings)}
-        self.longest = max(map(len, self._order), default=0)
         self._by_prefix = defaultdict(list)
         for spelling in self._order:
             self._by_prefix[spelling[:3]].append(spelling)
 
     def found_in(self, text: str) -> list[str]:
+        """In the order in which they were given."""
         found = [s for prefix, group in self._by_prefix.items() if prefix in text for s in group if s in text]
         return sorted(found, key=self._order.__getitem__)
-
-    def any_starts_with(self, text: str) -> bool:
-        return any(spelling.startswith(text) for spelling in self._order)
 
 
 class Tokenizer:
@@ -78,6 +74,8 @@ class Tokenizer:
     """Any of them ends an answer."""
     controls: Spellings
     """Those that give a conversation its structure."""
+    user_defined: Spellings
+    """Those that are tokens wherever they stand."""
 
     def __init__(self, source: ModelSource) -> None:
         model = source.text("tokenizer.ggml.model")
@@ -110,7 +108,7 @@ class Tokenizer:
     def split_special(self, text: str, parse_special: bool) -> list[str | int]:
         """Special tokens, and the text between them. Where two overlap, the longer wins."""
         parts: list[str | int] = [text]
-        for spelling in (self._specials if parse_special else self._user_defined).found_in(text):
+        for spelling in (self._specials if parse_special else self.user_defined).found_in(text):
             token = self._special_ids[spelling]
             strip = self._strips and spelling not in ("<unk>", "<s>", "<|endoftext|>")
             unsplit, parts = parts, []
@@ -174,7 +172,7 @@ class Tokenizer:
         plain = {spelling for spelling, token in ids.items() if self._kinds[token] == Kind.USER_DEFINED}
         self._special_ids = ids
         self._specials = Spellings(ids)
-        self._user_defined = Spellings(spelling for spelling in ids if spelling in plain)
+        self.user_defined = Spellings(spelling for spelling in ids if spelling in plain)
         plain -= printed | GEMMA_MARKS
         self.controls = Spellings(spelling for spelling in ids if spelling not in plain)
 

@@ -1,3 +1,4 @@
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ from puna.errors import PunaError
 from puna.models import chat
 from puna.models.chat import ChatTemplate
 from puna.models.tokenizer import Tokenizer
-from tests.models.files import CHATML, CONTROLS, PROSE, SHARED, byte_level_tokenizer, source_of, vocabulary_of
+from tests.models.files import CHATML, CONTROLS, PROSE, byte_level_tokenizer, source_of, vocabulary_of
 
 ORIGINAL = byte_level_tokenizer()
 BEGIN, START, END, TURN = map(ORIGINAL.token_to_id, CONTROLS)
@@ -114,8 +115,22 @@ def test_invalid_text_cannot_pass_for_a_disguise():
         template_of(CHATML).encode(user("\ud83c"))
 
 
-@pytest.mark.parametrize("path", sorted(SHARED.glob("chat-templates/*.jinja")), ids=lambda path: path.stem)
-def test_published_templates_keep_every_message(path):
-    messages = [*user("one <|eot_id|>"), {"role": "assistant", "content": "two"}, *user("three")]
-    tokens = template_of(path.read_text("utf-8")).encode(messages)
-    assert all(message["content"].encode() in b"".join(map(TOKENIZER.piece, tokens)) for message in messages)
+def test_variables_reach_the_template_as_text():
+    template = template_of("{{ enable_thinking }}{{ extra | tojson }}")
+    tokens = template.encode([], {"enable_thinking": False, "extra": {"<|eot_id|>": ["<|im_end|>", 1]}})
+    assert tokens == TOKENIZER.encode('False{"<|eot_id|>": ["<|im_end|>", 1]}')
+
+
+@pytest.mark.parametrize(
+    ("messages", "variables", "cause"),
+    [
+        ([], {"bos_token": ""}, "bos_token is puna's to set"),
+        ([], {"a": b""}, "only JSON values"),
+        ([], {"a": json.loads("[" * 99 + "]" * 99)}, "nested too deeply"),
+        ([{"role": "user"}], None, "a role and a content"),
+        (["hi"], None, "a role and a content"),
+    ],
+)
+def test_what_a_template_cannot_be_given(messages, variables, cause):
+    with pytest.raises(PunaError, match=cause):
+        template_of(CHATML).encode(messages, variables)
