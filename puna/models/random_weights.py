@@ -6,7 +6,6 @@ from itertools import count, islice, product
 from math import log2, prod
 from pathlib import Path
 from string import ascii_lowercase
-from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -14,7 +13,8 @@ from numpy.typing import NDArray
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
-from puna.models.architectures import outline
+from puna.models.architectures import outline, rotary
+from puna.models.random_shapes import SHAPES, Settings, Shape
 from puna.models.source import ModelSource, Value
 from puna.models.vectors import decode
 
@@ -22,29 +22,15 @@ DEVIATION = 0.02
 DISTINCT_BLOCKS = 50021
 """The weights repeat after this many blocks. It is prime, so that neighbouring rows differ."""
 
+ROUTED_EMBEDDING_DEVIATION = 4.0
+"""Random attention draws tokens together, and so onto the same few experts, unless they start far apart."""
 
-class Shape(NamedTuple):
-    layers: int
-    width: int
-    ffn_width: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocabulary: int
-    tied: bool
-
-
-SHAPES = {
-    "llama-tiny": Shape(2, 256, 512, 4, 2, 64, 1024, tied=True),
-    "llama-1b": Shape(16, 2048, 8192, 32, 8, 64, 128256, tied=True),
-    "llama-3b": Shape(28, 3072, 8192, 24, 8, 128, 128256, tied=True),
-    "llama-8b": Shape(32, 4096, 14336, 32, 8, 128, 128256, tied=False),
-    "llama-70b": Shape(80, 8192, 28672, 64, 8, 128, 128256, tied=False),
-}
 MIXES = (*FORMATS, "Q4_K_M", "Q5_K_M")
 
 _SCALE_OFFSETS = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208, "TQ1_0": 52, "TQ2_0": 64}
 """Where a block has its f16 scale, if not first. A format with a minimum has that one next."""
+_FLOATS = ("ffn_gate_inp.weight", "ssm_conv1d.weight", "position_embd.weight")
+_FOR_ODD_WIDTHS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1"}
 
 
 def random_model(name: str) -> ModelSource:
@@ -56,39 +42,61 @@ def random_model(name: str) -> ModelSource:
             f"{name}: a random model is named random:SHAPE:TYPE, "
             f"with a shape from {', '.join(SHAPES)} and a type from {', '.join(MIXES)}"
         )
+    return random_source(Path(name), shape, mix)
+
+
+def random_source(path: Path, shape: Shape, mix: str) -> ModelSource:
     metadata = shape_metadata(shape)
     if file_type := gguf.LlamaFileType.__members__.get(f"MOSTLY_{mix}"):
         metadata["general.file_type"] = int(file_type)
-    shapes = dict(outline(ModelSource(Path(name), metadata, {})).tensor_shapes())
+    shapes = dict(outline(ModelSource(path, metadata, {})).tensor_shapes())
     if not shape.tied:
         shapes["output.weight"] = shapes["token_embd.weight"]
-    by_format: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     tensors = {}
-    for tensor, dimensions in shapes.items():
-        if len(dimensions) == 1:
-            tensors[tensor] = Tensor(FORMATS["F32"], dimensions, np.ones(dimensions, "f4").view(np.uint8))
+    if shape.family == "gemma4":  # without a window, a quarter of a head turns, and the keys serve as values
+        tensors[rotary.DIVISORS] = _floats(np.repeat([1, 1e30, 1e30, 1e30], shape.head_size // 8))
+        for layer in range(5, shape.layers, 6):
+            del shapes[f"blk.{layer}.attn_v.weight"]
+    groups: dict[tuple[str, float], dict[str, tuple[int, ...]]] = defaultdict(dict)
+    for name, dimensions in shapes.items():
+        if name.endswith("ssm_a"):
+            tensors[name] = _floats(-np.geomspace(0.01, 10, dimensions[0]))
+        elif "norm.weight" in name:
+            tensors[name] = _floats(np.ones(dimensions))
         else:
-            by_format[_format_of(tensor, shape, mix)][tensor] = dimensions
-    for format, group in by_format.items():
-        tensors |= _matrices(FORMATS[format], group)
-    return ModelSource(Path(name), metadata, tensors)
+            deviation = (
+                ROUTED_EMBEDDING_DEVIATION if shape.routed and name == "token_embd.weight" else DEVIATION
+            )
+            groups[_format_of(name, dimensions, shape, mix), deviation][name] = dimensions
+    for (format, deviation), group in groups.items():
+        tensors |= _matrices(FORMATS[format], deviation, group)
+    return ModelSource(path, metadata, tensors)
 
 
 def shape_metadata(shape: Shape) -> dict[str, Value]:
-    return {
-        "general.architecture": "llama",
-        "llama.block_count": shape.layers,
-        "llama.context_length": 131072,
-        "llama.embedding_length": shape.width,
-        "llama.feed_forward_length": shape.ffn_width,
-        "llama.attention.head_count": shape.heads,
-        "llama.attention.head_count_kv": shape.kv_heads,
-        "llama.attention.key_length": shape.head_size,
-        "llama.attention.value_length": shape.head_size,
-        "llama.attention.layer_norm_rms_epsilon": 1e-5,
-        "llama.rope.freq_base": 500000.0,
-        **_vocabulary(shape.vocabulary),
+    settings: Settings = {
+        "block_count": shape.layers,
+        "context_length": 131072,
+        "embedding_length": shape.width,
+        "feed_forward_length": shape.ffn_width,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_size,
+        "attention.value_length": shape.head_size,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": 500000.0,
+        **shape.settings,
     }
+    metadata: dict[str, Value] = {"general.architecture": shape.family}
+    for key, value in settings.items():
+        if isinstance(value, tuple):
+            value = np.resize(np.array(value, bool if isinstance(value[0], bool) else np.int32), shape.layers)
+        metadata[f"{shape.family}.{key}"] = value
+    return metadata | _vocabulary(shape.vocabulary)
+
+
+def _floats(values: NDArray[np.float64]) -> Tensor:
+    return Tensor(FORMATS["F32"], values.shape, values.astype(np.float32).view(np.uint8))
 
 
 def random_blocks(
@@ -110,6 +118,13 @@ def random_blocks(
     centred = format.has_minimum and format.bits > 1  # Q1_0's minimum is its scale
     unit = [1.0, -float(sample(1, 0).mean() / sample(0, 1).mean())] if centred else [1.0]
     _set_factors(format, blocks, np.multiply(unit, deviation / sample(*unit).std()).tolist())
+    if format.name in (
+        "Q4_0",
+        "Q5_0",
+        "Q8_0",
+        "IQ4_NL",
+    ):  # their levels are lopsided, so scales take both signs
+        blocks[:, 1] ^= generator.integers(2, size=block_count, dtype=np.uint8) << 7
     return blocks.reshape(-1)
 
 
@@ -127,22 +142,33 @@ def _set_factors(format: Format, blocks: NDArray[np.uint8], factors: Sequence[fl
         blocks[:, _SCALE_OFFSETS.get(format.name, 0) :][:, : halves.nbytes] = halves.view(np.uint8)
 
 
-def _format_of(tensor: str, shape: Shape, mix: str) -> str:
-    """The _M mixes follow llama-quantize. Any other has one type, apart from the output matrix."""
+def _format_of(tensor: str, dimensions: tuple[int, ...], shape: Shape, mix: str) -> str:
+    if len(dimensions) == 1 or not tensor.endswith("weight") or tensor.endswith(_FLOATS):
+        return "F32"
+    name = _mixed_format(tensor, shape, mix)
+    return _FOR_ODD_WIDTHS.get(name, "Q8_0") if dimensions[-1] % FORMATS[name].block_weights else name
+
+
+def _mixed_format(tensor: str, shape: Shape, mix: str) -> str:
+    """The _M mixes follow llama-quantize, as does MXFP4 with experts. Others differ only in the output."""
     body = mix if mix in FORMATS else mix.removesuffix("_M")
+    if not FORMATS[body].in_gguf:
+        return body if tensor.startswith("blk.") else "BF16"
+    if mix == "MXFP4" and shape.routed:
+        return mix if "_exps" in tensor else "Q8_0"
     if tensor == ("token_embd.weight" if shape.tied else "output.weight"):
         return body if FORMATS[body].byte_count(256) >= 256 else "Q6_K"
-    if mix != body and tensor.endswith(("attn_v.weight", "ffn_down.weight")):
+    if mix != body and ("attn_v." in tensor or "ffn_down" in tensor):
         layer, first, last = int(tensor.split(".")[1]), shape.layers // 8, 7 * shape.layers // 8
         if not first <= layer < last or (layer - first) % 3 == 2:
             return "Q6_K"
     return body
 
 
-def _matrices(format: Format, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+def _matrices(format: Format, deviation: float, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
     """Overlapping views of one buffer. A backend copies each as it repacks, so no step finds them cached."""
-    generator = np.random.default_rng(format.ggml_type)
-    period = random_blocks(format, DISTINCT_BLOCKS, DEVIATION, generator)
+    generator = np.random.default_rng(format.ggml_type % 256)
+    period = random_blocks(format, DISTINCT_BLOCKS, deviation, generator)
     sizes = {name: format.byte_count(prod(shape)) for name, shape in shapes.items()}
     buffer = np.tile(period, max(sizes.values()) // period.size + 2)
     buffer.flags.writeable = False
