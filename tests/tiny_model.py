@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from puna.engine.hold import Feed, chunked
 from puna.engine.model import Model
-from puna.engine.pages import pages_for
-from puna.engine.runner import Runner, chunked
+from puna.engine.runner import Runner
 from puna.kernels.formats import FORMATS, Tensor
-from puna.kernels.step import Span
 from puna.models.architectures import describe
 from puna.models.conversion import convert
 from puna.models.loader import load_decoder
@@ -78,8 +77,8 @@ def read_logits(runner, step):
 
 
 def all_logits(runner, tokens, step_tokens):
-    with runner.pages.leased(pages_for(len(tokens))) as pages:
-        steps = chunked([Span(tokens, 0, pages, len(tokens))], step_tokens)
+    with runner.cache.hold() as hold:
+        steps = chunked([Feed(hold, tokens, len(tokens))], step_tokens)
         return np.vstack([read_logits(runner, step) for step in steps])
 
 

@@ -126,7 +126,7 @@ def bench(
                     sizes = chosen["n_batch"], chosen["n_ubatch"]
                     row |= bench_rows.speeds(test, time_test(model, test, *sizes, repetitions, not no_warmup))
                     if show_limits:
-                        work = work_of(model, steps_of(test, *sizes))
+                        work = work_of(model, steps_of(model, test, *sizes))
                         row |= bench_rows.shares(row, work, limits[model.device])
                     for table in tables:
                         table.add(row)

@@ -29,7 +29,6 @@ class Request(Job):
     started: float | None = None
     first_token_time: float | None = None
     last_token_time: float | None = None
-    reused: int = 0
     drafted: int = 0
     accepted: int = 0
 
@@ -51,10 +50,12 @@ class _Queued(NamedTuple):
 class Engine:
     """One thread steps. Any thread, or a finalizer in the middle of a step, may submit and cancel."""
 
-    def __init__(self, runner: Runner, end_tokens: frozenset[int], step_tokens: int) -> None:
+    def __init__(
+        self, runner: Runner, end_tokens: frozenset[int], step_tokens: int, max_sequences: int
+    ) -> None:
         self._runner = runner
         self._end_tokens = end_tokens
-        self._scheduler: Scheduler[Request] = Scheduler(runner.pages, step_tokens)
+        self._scheduler: Scheduler[Request] = Scheduler(runner.cache, step_tokens, max_sequences)
         self._ahead: _Queued | None = None
         self._arrived: deque[Request] = deque()
         self._cancelled: deque[Request] = deque()
@@ -78,8 +79,8 @@ class Engine:
 
     @property
     def occupancy(self) -> Occupancy:
-        running, waiting, pages = self._scheduler.running, self._scheduler.waiting, self._runner.pages
-        return Occupancy(len(running), len(waiting) + len(self._arrived), pages.held, pages.size)
+        running, waiting, cache = self._scheduler.running, self._scheduler.waiting, self._runner.cache
+        return Occupancy(len(running), len(waiting) + len(self._arrived), cache.held, cache.full.size)
 
     def step(self) -> Iterable[Request]:
         """Those that have new text, or have finished."""
@@ -92,9 +93,7 @@ class Engine:
                 self._complete(queued)
         except BaseException:  # such as Ctrl-C; a step half done is trusted for no one
             self._ahead = None
-            for request in reversed(self._scheduler.running[:]):
-                self._scheduler.remove(request)
-                self._scheduler.waiting.appendleft(request)
+            self._scheduler.restart()
             raise
         news, self._news = self._news, {}
         return news
@@ -104,7 +103,7 @@ class Engine:
             if (request := self._arrived.popleft()).finish:
                 self._news[request] = None
             else:
-                self._scheduler.waiting.append(request)
+                self._scheduler.add(request)
                 request.scheduled = True
         while self._cancelled:
             self._finish(self._cancelled.popleft(), "cancelled")
@@ -118,9 +117,8 @@ class Engine:
             return {}
 
     def _queue(self, plan: dict[Request, Span], feed: Sampled | None = None) -> _Queued | None:
-        for request, span in plan.items():
-            if request.started is None:
-                request.started, request.reused = self._clock(), span.start
+        for request in plan:
+            request.started = request.started or self._clock()
         try:
             return _Queued(plan, self._runner.forward(list(plan.values()), feed)) if plan else None
         except PunaError as error:

@@ -18,6 +18,7 @@ from puna.engine.generation import Generation
 from puna.engine.loop import Engine, Occupancy, Request
 from puna.engine.runner import Runner
 from puna.engine.sampling import Sampler
+from puna.engine.scheduler import MAX_SEQUENCES
 from puna.engine.settings import Constraint, Sampling, check_number
 from puna.errors import PunaError
 from puna.kernels.draws import MAX_ALTERNATIVES
@@ -35,7 +36,14 @@ _log = logging.getLogger("puna")
 class Model:
     """Made by `load`. Any thread may start and close generations, while one at a time advances them."""
 
-    def __init__(self, source: ModelSource, tokenizer: Tokenizer, runner: Runner, step_tokens: int) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        tokenizer: Tokenizer,
+        runner: Runner,
+        step_tokens: int,
+        max_sequences: int = MAX_SEQUENCES,
+    ) -> None:
         self.source = source
         self.tokenizer = tokenizer
         self.runner = runner
@@ -43,7 +51,7 @@ class Model:
         self.context = runner.architecture.context
         """The length that the model was trained on."""
         self.device = f"{runner.backend.name} ({runner.backend.description})"
-        self._engine = Engine(runner, tokenizer.end_tokens, step_tokens)
+        self._engine = Engine(runner, tokenizer.end_tokens, step_tokens, max_sequences)
         self._generations: WeakValueDictionary[int, Generation] = WeakValueDictionary()
         self._guides = Guides(tokenizer)
         self._spell = [lru_cache(1 << 16)(partial(tokenizer.piece, special=shown)) for shown in (False, True)]
@@ -163,6 +171,8 @@ def load(
     step_tokens: int = 512,
     key_type: str = "f16",
     value_type: str = "f16",
+    max_sequences: int = MAX_SEQUENCES,
+    cache_tokens: int | None = None,
     prepare_chat: bool = False,
     notify: Callable[[str], None] = _log.warning,
 ) -> Model:
@@ -171,10 +181,12 @@ def load(
     `device` is "auto", "none" for the CPU, or a GPU such as "CUDA0". `step_tokens` is the most that one step
     computes. `key_type` and `value_type` are what the cache holds. `prepare_chat` compiles the chat template
     while the weights load, rather than at its first use. `notify` hears of slow or unexpected things, such as
-    a GPU that cannot be used.
+    a GPU that cannot be used. `max_sequences` generate at once, and the cache grows to `cache_tokens`.
     """
-    if step_tokens < 1:
-        raise PunaError(f"step_tokens should be at least 1, not {step_tokens}")
+    counts = {"step_tokens": step_tokens, "max_sequences": max_sequences, "cache_tokens": cache_tokens}
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise PunaError(f"{name} should be at least 1, not {count}")
     source = model if isinstance(model, ModelSource) else open_source(model, repo, offline)
     architecture = describe(source).with_cache_types(cache_type(key_type), cache_type(value_type))
     with ThreadPoolExecutor(1) as background, ExitStack() as on_failure:
@@ -187,7 +199,8 @@ def load(
         if backend.name == "CPU" and source.weight_bytes > backend.free_bytes():
             notify("the model is larger than the free memory, so each token will read part of it from disk")
         runner = Runner(load_decoder(source, architecture, backend), backend)
-        loaded = Model(source, tokenizer.result(), runner, step_tokens)
+        runner.cache.most_tokens = cache_tokens
+        loaded = Model(source, tokenizer.result(), runner, step_tokens, max_sequences)
         if template.result():
             loaded.template = template.result()
         on_failure.pop_all()

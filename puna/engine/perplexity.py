@@ -1,17 +1,16 @@
 """Scores a text in llama-perplexity's way: in separate chunks, of which only the second half counts."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from puna.engine.hold import Feed, chunked
 from puna.engine.model import Model
-from puna.engine.pages import pages_for
-from puna.engine.runner import chunked
 from puna.errors import PunaError
 from puna.kernels.scoring import Distributions
-from puna.kernels.step import Span
 
 MIN_CONTEXT = 3
 
@@ -47,12 +46,13 @@ def score_chunks(
     scored, together, done = scored_positions(context), max(1, model.step_tokens // context), 0
     for group in (chunks[first : first + together] for first in range(0, len(chunks), together)):
         targets, scores = group[:, -scored:].ravel().tolist(), []
-        with runner.pages.leased(len(group) * (size := pages_for(context))) as pages:
-            spans = [
-                Span(bos + chunk[len(bos) : -1].tolist(), 0, pages[index * size :][:size], scored)
-                for index, chunk in enumerate(group)
+        runner.cache.provide([context] * len(group), model.step_tokens)
+        with ExitStack() as holds:
+            feeds = [
+                Feed(holds.enter_context(runner.cache.hold()), bos + chunk[len(bos) : -1].tolist(), scored)
+                for chunk in group
             ]
-            for step in chunked(spans, model.step_tokens):
+            for step in chunked(feeds, model.step_tokens):
                 logits = runner.forward(step)
                 if count := sum(span.logits for span in step):
                     beside = None if base is None else base[done : done + count]

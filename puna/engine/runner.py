@@ -1,38 +1,21 @@
 """Runs steps through a decoder. It owns the activations, the cache and the records that refer to them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from time import perf_counter
 
-from puna.engine.pages import PagePool, pages_for
+from puna.engine.cache import Cache
+from puna.engine.scheduler import MAX_SEQUENCES
 from puna.errors import PunaError
 from puna.kernels.backend import Backend, Record
 from puna.kernels.draws import Sampled
-from puna.kernels.operands import Memory, Rows
-from puna.kernels.step import PAGE_TOKENS, Span, StepShape
+from puna.kernels.operands import Rows
+from puna.kernels.step import Span, StepShape
 from puna.models.decoder import Decoder
 from puna.models.loader import require_memory
 
 MAX_RECORDS = 64
-
-
-def chunked(spans: Iterable[Span], step_tokens: int) -> Iterator[list[Span]]:
-    """Fill steps of at most `step_tokens` with `spans`, in order, cutting them where a step is full."""
-    step: list[Span] = []
-    budget = step_tokens
-    for span in spans:
-        done = 0
-        while done < len(span.tokens):
-            tokens, start = span.tokens[done : done + budget], span.start + done
-            done += len(tokens)
-            budget -= len(tokens)
-            logits = min(max(span.logits - (len(span.tokens) - done), 0), len(tokens))
-            step.append(Span(tokens, start, span.pages[: pages_for(span.start + done)], logits))
-            if not budget:
-                yield step
-                step, budget = [], step_tokens
-    if step:
-        yield step
+_CLOSED = "the model has been closed"
 
 
 class Runner:
@@ -40,11 +23,9 @@ class Runner:
         self.architecture = decoder.architecture
         self._decoder: Decoder | None = decoder
         self.backend = backend
-        self.pages = PagePool(self._resize_cache)
+        self.cache = Cache(self.architecture.caches, backend, self._before_growing)
         self.setup_seconds = 0.0
         """Spent on recording, which includes compiling kernels."""
-        self._caches: list[Memory | None] = [None] * len(self.architecture.caches)
-        self._cache_pages = 0
         self._bucket = lru_cache(256)(backend.bucket)
         self._capacity = StepShape(tokens=0, sequences=0, logits=0, pages=0, generating=False)
         self._buffers: list[Rows] = []
@@ -52,8 +33,7 @@ class Runner:
 
     def forward(self, step: Sequence[Span], feed: Sampled | None = None) -> Rows:
         """Queue `step`. Its logits will be the first of the rows returned, until the next step."""
-        for span in step:
-            self.check_tokens(span.tokens)
+        self.check_tokens(step[0].tokens if len(step) == 1 else [t for span in step for t in span.tokens])
         record, logits = self._record_for(self._bucket(StepShape.of(step)))
         record.replay(step, feed)
         return logits
@@ -75,13 +55,13 @@ class Runner:
     def close(self) -> None:
         if self._decoder is not None:
             self._drop_records()
-            self._decoder, self._caches, self._buffers = None, [], []
+            self._decoder, self.cache.memories, self._buffers = None, [], []
             self.backend.close()
 
     @property
     def decoder(self) -> Decoder:
         if self._decoder is None:
-            raise PunaError("the model has been closed")
+            raise PunaError(_CLOSED)
         return self._decoder
 
     def _record_for(self, room: StepShape) -> tuple[Record, Rows]:
@@ -98,7 +78,7 @@ class Runner:
             del self._records[next(iter(self._records))]
         rows = [b.first(count) for b, (count, _) in zip(self._buffers, shapes, strict=True)]
         recorder = self.backend.recorder(room)
-        self.decoder.record(recorder, room, rows, self._caches)
+        self.decoder.record(recorder, room, rows, self.cache.memories)
         record = recorder.finish()
         self.setup_seconds += perf_counter() - started
         return record, rows[-1]
@@ -114,17 +94,12 @@ class Runner:
         byte_count = sum(4 * count * width for count, width in shapes)
         require_memory(self.backend, byte_count, f"a step of {room.tokens} tokens", "lower -ub")
         self._buffers, self._capacity = [self.backend.rows(*shape) for shape in shapes], capacity
+        self.cache.headroom = 4 * self.architecture.vocabulary * max(0, MAX_SEQUENCES - capacity.logits)
 
-    def _resize_cache(self, pages: int) -> None:
-        page_bytes = max(cache.bytes for cache in self.decoder.architecture.caches)
-        # While a layer is copied, its old pages exist beside the new.
-        more_pages = (pages - self._cache_pages) * len(self._caches) + self._cache_pages
-        purpose = f"a cache of {pages * PAGE_TOKENS:,} tokens"
-        require_memory(self.backend, more_pages * page_bytes, purpose, "use fewer tokens or a smaller model")
+    def _before_growing(self) -> None:
+        if self._decoder is None:
+            raise PunaError(_CLOSED)
         self._drop_records()
-        for index, cache in enumerate(self._caches):
-            self._caches[index] = self.backend.grow(cache, pages * page_bytes)
-        self._cache_pages = pages
 
     def _drop_records(self) -> None:
         self.backend.synchronize()

@@ -2,15 +2,16 @@
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from contextlib import ExitStack
+from itertools import chain
 from time import perf_counter_ns
 from typing import NamedTuple
 
+from puna.engine.hold import Feed, Hold, Outline, chunked
 from puna.engine.model import Model
-from puna.engine.pages import pages_for
-from puna.engine.runner import Runner, chunked
-from puna.engine.sampling import Sampling
-from puna.kernels.step import PAGE_TOKENS, Span
+from puna.engine.runner import Runner
+from puna.engine.settings import Sampling
+from puna.kernels.step import Span
 
 Step = Sequence[Span]
 
@@ -46,25 +47,25 @@ class BatchedTest(NamedTuple):
         return self.prompt_tokens + self.sequences * self.generated
 
 
-def _prompt_steps(
-    test: Test, tokens: list[int], pages: list[int], batch: int, micro_batch: int
-) -> Iterator[Step]:
+def _prompt_steps(hold: Hold | Outline, tokens: list[int], batch: int, micro_batch: int) -> Iterator[Step]:
     """As in llama-bench, the last token of each logical batch gets logits."""
-    end = test.depth + test.prompt
-    for start in range(test.depth, end, batch):
-        yield from chunked([Span(tokens[start : min(start + batch, end)], start, pages, 1)], micro_batch)
+    for start in range(0, len(tokens), batch):
+        yield from chunked([Feed(hold, tokens[start : start + batch], 1)], micro_batch)
 
 
-def _generation_steps(test: Test, tokens: list[int], pages: list[int]) -> Iterator[Step]:
-    for position in range(test.depth + test.prompt, test.length):
-        yield [Span(tokens[position : position + 1], position, pages[: position // PAGE_TOKENS + 1], 1)]
+def _generation_steps(holds: Sequence[Hold | Outline], texts: Sequence[list[int]]) -> Iterator[Step]:
+    for tokens in zip(*texts, strict=True):
+        step = [hold.span((token,), 1) for hold, token in zip(holds, tokens, strict=True)]
+        for hold, span in zip(holds, step, strict=True):
+            hold.advance(span)
+        yield step
 
 
-def steps_of(test: Test, batch: int, micro_batch: int) -> Iterator[Step]:
+def steps_of(model: Model, test: Test, batch: int, micro_batch: int) -> Iterator[Step]:
     """The shapes of the steps that are timed, with blanks for tokens and pages."""
-    tokens, pages = [0] * test.length, [0] * pages_for(test.length)
-    yield from _prompt_steps(test, tokens, pages, batch, micro_batch)
-    yield from _generation_steps(test, tokens, pages)
+    outline = Outline(model.runner.cache, test.depth)
+    yield from _prompt_steps(outline, [0] * test.prompt, batch, micro_batch)
+    yield from _generation_steps([outline], [[0] * test.generated])
 
 
 def time_test(
@@ -74,51 +75,50 @@ def time_test(
     if test.sampled:
         return [_time_answer(model, test) for _ in range(warmup + repetitions)][warmup:]
     runner = model.runner
-    with runner.pages.leased(pages_for(test.length)) as pages:
-        tokens = _random_tokens(model, test.length)
-        # No test writes below its depth, so that part of the cache serves every repetition.
-        _run_together(runner, _prompt_steps(Test(test.depth, 0), tokens, pages, batch, micro_batch))
-        runner.prepare(steps_of(test, batch, micro_batch))
+    runner.cache.provide([test.length], min(batch, micro_batch), shared=test.depth)
+    with runner.cache.hold() as depth:
+        _run_together(runner, _prompt_steps(depth, _random_tokens(model, test.depth), batch, micro_batch))
+        runner.prepare(steps_of(model, test, batch, micro_batch))
+
+        def repeat(generated: int) -> int:
+            tokens = _random_tokens(model, test.length)[test.depth :]
+            with depth.fork(test.depth) as hold:
+                hold.move_out()
+                runner.backend.synchronize()
+                prompt = _prompt_steps(hold, tokens[: test.prompt], batch, micro_batch)
+                generation = _generation_steps([hold], [tokens[test.prompt :][:generated]])
+                return _run_together(runner, prompt) + _run_singly(runner, generation)
+
         if warmup:
-            prompt = _prompt_steps(test, tokens, pages, batch, micro_batch)
-            _run_together(runner, chain(prompt, islice(_generation_steps(test, tokens, pages), 1)))
-        samples = []
-        for _ in range(repetitions):
-            tokens[test.depth :] = _random_tokens(model, test.length)[test.depth :]
-            prompt_ns = _run_together(runner, _prompt_steps(test, tokens, pages, batch, micro_batch))
-            samples.append(prompt_ns + _run_singly(runner, _generation_steps(test, tokens, pages)))
-        return samples
+            repeat(1)
+        return [repeat(test.generated) for _ in range(repetitions)]
 
 
 def time_batched_test(model: Model, test: BatchedTest) -> tuple[int, int]:
     """The nanoseconds for all the prompts, and for all the generation."""
     runner, step_tokens, length = model.runner, model.step_tokens, test.prompt + test.generated
-    # Only full pages can be shared. Each sequence computes the rest of a shared prompt again, off the clock.
-    common = test.prompt // PAGE_TOKENS if test.shared_prompt else 0
-    own = pages_for(length) - common
-    with runner.pages.leased(common + own * test.sequences) as pages:
-        tables = [pages[:common] + pages[common + i * own :][:own] for i in range(test.sequences)]
-        texts = [_random_tokens(model, length) for _ in tables]
-        prompts = [Span(text[: test.prompt], 0, table, 1) for text, table in zip(texts, tables, strict=True)]
-        tails = []
-        if test.shared_prompt:
-            start = common * PAGE_TOKENS
-            tails = [Span(prompts[0].tokens[start:], start, table, 0) for table in tables[1:]]
-            del prompts[1:]
+    texts = [_random_tokens(model, length) for _ in range(test.sequences)]
+    answers, prompted = [text[test.prompt :] for text in texts], 1 if test.shared_prompt else test.sequences
 
-        def generation() -> Iterator[Step]:
-            size = 1 if test.separate else min(test.sequences, step_tokens)
-            for first in range(0, test.sequences, size):
-                group = list(zip(texts, tables, strict=True))[first : first + size]
-                for at in range(test.prompt, length):
-                    yield [
-                        Span(text[at : at + 1], at, table[: pages_for(at + 1)], 1) for text, table in group
-                    ]
+    def prompts(holds: Sequence[Hold | Outline]) -> Iterator[Step]:
+        return chunked([Feed(holds[i], texts[i][: test.prompt], 1) for i in range(prompted)], step_tokens)
 
-        runner.prepare(chain(chunked(prompts, step_tokens), chunked(tails, step_tokens), generation()))
-        prompt_ns = _run_together(runner, chunked(prompts, step_tokens))
-        _run_together(runner, chunked(tails, step_tokens))
-        return prompt_ns, _run_singly(runner, generation())
+    def generation(holds: Sequence[Hold | Outline]) -> Iterator[Step]:
+        size = 1 if test.separate else step_tokens
+        for first in range(0, test.sequences, size):
+            yield from _generation_steps(holds[first : first + size], answers[first : first + size])
+
+    runner.cache.provide([length] * test.sequences, step_tokens, shared=test.prompt * test.shared_prompt)
+    before, after = ([Outline(runner.cache, start) for _ in texts] for start in (0, test.prompt))
+    runner.prepare(chain(prompts(before), generation(after)))
+    with ExitStack() as stack:
+        holds = [stack.enter_context(runner.cache.hold()) for _ in range(prompted)]
+        prompt_ns = _run_together(runner, prompts(holds))
+        holds += [stack.enter_context(holds[0].fork(test.prompt)) for _ in texts[prompted:]]
+        for hold in holds:
+            hold.move_out()
+        runner.backend.synchronize()
+        return prompt_ns, _run_singly(runner, generation(holds))
 
 
 def _run_together(runner: Runner, steps: Iterable[Step]) -> int:

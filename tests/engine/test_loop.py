@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from puna import OutOfMemoryError, PunaError, Sampling
-from puna.engine.pages import SPARE_PAGES
+from puna.engine.cache import SPARE_PAGES
 from tests.engine.backends import Watched
 from tests.tiny_model import model_for, random_tokens, reference_logits, tiny_source, vector
 
@@ -75,13 +75,13 @@ def test_requests_that_come_and_go_share_steps_and_get_their_own_answers(backend
         assert_greedy(prompt, generation.tokens)
     assert max(map(len, watched.steps)) >= 4
     assert max(sum(len(span.tokens) for span in step) for step in watched.steps) == 32
-    assert model.runner.pages.held == 0
+    assert model.runner.cache.held == 0
 
 
 def test_a_shared_prefix_is_computed_once(backend, ready):
     watched, start = Watched(backend, ready), random_tokens(128)
     model = model_for(SOURCE, watched)
-    for prompt, computed in ([*start, 1, 2], 130), ([*start, 3], 1), (start, 64), ([9, *start[1:]], 128):
+    for prompt, computed in ([*start, 1, 2], 130), ([*start, 3], 1), (start[:100], 1), ([9, *start[1:]], 128):
         watched.steps.clear()
         assert_greedy(
             prompt, finish(model.generate(prompt, max_tokens=4, sampling=GREEDY, share_prefix=True))
@@ -93,8 +93,8 @@ def test_a_step_run_past_a_stop_leaves_no_trace(backend):
     """The step ahead fills the last slot of a page, which must not be offered to others."""
     model, prompt = scripted(backend, False, [b"a", b"b"]), random_tokens(62)
     stopped = model.generate(prompt, stop="b", share_prefix=True)
-    assert ("".join(stopped), model.runner.backend.fed, model.runner.pages.held) == ("a", 2, 0)
-    assert model.runner.pages.borrow(prompt + stopped.tokens) == []
+    assert ("".join(stopped), model.runner.backend.fed, model.runner.cache.held) == ("a", 2, 0)
+    assert [kept.length for kept in model.runner.cache.prefixes] == [63]
     finish(model.generate(prompt))  # uses up the script
     longer = [*prompt, *stopped.tokens, 5]
     assert_greedy(longer, finish(model.generate(longer, max_tokens=5, sampling=GREEDY, share_prefix=True)))
@@ -102,11 +102,11 @@ def test_a_step_run_past_a_stop_leaves_no_trace(backend):
 
 def test_the_cache_starts_small_and_keeps_its_contents_as_it_grows(backend, ready):
     model = model_for(SOURCE, Watched(backend, ready))
-    pages, prompt = model.runner.pages, random_tokens(60)
+    pages, prompt = model.runner.cache.full, random_tokens(60)
     generation = model.generate(prompt, max_tokens=20, sampling=GREEDY)
     next(generation)
     assert pages.size == 1 + SPARE_PAGES
-    pages.take(pages.size - pages.held)
+    pages.take(len(pages.free))
     assert_greedy(prompt, finish(generation))
     assert pages.size > 1 + SPARE_PAGES
 
@@ -141,7 +141,7 @@ def test_a_request_too_large_for_memory_fails_alone(backend, ready):
     assert len(finish(small)) == 2
     with pytest.raises(OutOfMemoryError, match="no room"):
         finish(large)
-    assert (len(large.tokens), model.runner.pages.held) == (5, 0)
+    assert (len(large.tokens), model.runner.cache.held) == (5, 0)
 
 
 @pytest.mark.parametrize(
@@ -167,4 +167,4 @@ def test_nothing_is_drawn_from_nan(backend, ready):
     generation = model.generate([1, 2, 3])
     with pytest.raises(PunaError, match="logits at position 2 are NaN"):
         next(generation)
-    assert (generation.tokens, model.runner.pages.held) == ([], 0)
+    assert (generation.tokens, model.runner.cache.held) == ([], 0)

@@ -1,7 +1,6 @@
 import pytest
 
 from puna.engine import runner as runner_module
-from puna.engine.runner import chunked
 from puna.errors import OutOfMemoryError, PunaError
 from puna.kernels.step import Span
 from tests.engine.backends import Watched
@@ -12,21 +11,12 @@ from tests.tiny_model import read_logits, runner_for, tiny_source
 @pytest.fixture
 def runner(backend):
     runner = runner_for(tiny_source(), Watched(backend))
-    runner.pages.take(2)
+    runner.cache.take(runner.cache.full, 2)
     return runner
 
 
 def prompt(count):
     return [Span([7] * count, 0, [0, 1], 1)]
-
-
-def test_spans_are_cut_to_fill_steps():
-    spans = [Span([1, 2, 3], 62, [4, 5], 2), Span([], 0, [], 0), Span([6, 7], 0, [8, 9], 1)]
-    assert list(chunked(spans, 2)) == [
-        [Span([1, 2], 62, [4], 1)],
-        [Span([3], 64, [4, 5], 1), Span([6], 0, [8], 0)],
-        [Span([7], 1, [8], 1)],
-    ]
 
 
 def test_prepared_steps_need_no_recording(runner):
@@ -41,7 +31,7 @@ def test_records_are_made_again_after_anything_grows(runner):
     before = read_logits(runner, prompt(1))
     runner.forward(prompt(100))
     assert same_bits(read_logits(runner, prompt(1)), before)
-    runner.pages.take(100)
+    runner.cache.take(runner.cache.full, 100)
     assert same_bits(read_logits(runner, prompt(1)), before)
     assert runner.backend.recordings == 4
 
@@ -67,5 +57,5 @@ def test_it_still_works_after_running_out_of_memory(runner):
     with pytest.raises(OutOfMemoryError, match="lower -ub"):
         runner.forward(prompt(128))
     with pytest.raises(OutOfMemoryError, match="a cache of 6,528 tokens"):
-        runner.pages.take(100)
+        runner.cache.take(runner.cache.full, 100)
     assert same_bits(read_logits(runner, prompt(1)), before)

@@ -47,7 +47,7 @@ def test_a_prompt_waits_once_and_generation_after_every_token(model, timed, warm
     ] * 2
     depth = [step for step in timed[0][0] if step != "wait"]
     assert (sum(len(step[0].tokens) for step in depth), depth[0][0].tokens[0]) == (70, model.tokenizer.bos)
-    assert (len(samples), len(timed), model.runner.pages.held) == (2, 5 + warmup, 0)
+    assert (len(samples), len(timed), model.runner.cache.held) == (2, 5 + 2 * warmup, 0)
 
 
 def test_a_sampled_test_generates_as_many_tokens_at_the_same_depth(model):
@@ -57,7 +57,7 @@ def test_a_sampled_test_generates_as_many_tokens_at_the_same_depth(model):
 
 def test_batched_sequences_have_pages_of_their_own(model, timed):
     timing.time_batched_test(model, timing.BatchedTest(70, 1, sequences=2))
-    (prompt, prompt_recordings), _, ([step, wait], recordings) = timed
+    (prompt, prompt_recordings), ([step, wait], recordings) = timed
     assert outline(prompt) == [[(0, 70, 1), (0, 30, 0)], [(30, 40, 1)], "wait"]
     assert (outline([step, wait]), prompt_recordings + recordings) == ([[(70, 1, 1)] * 2, "wait"], 0)
     assert len({*step[0].pages, *step[1].pages}) == 4
@@ -65,8 +65,8 @@ def test_batched_sequences_have_pages_of_their_own(model, timed):
 
 def test_a_shared_prompt_is_timed_once(model, timed):
     timing.time_batched_test(model, timing.BatchedTest(70, 2, sequences=2, shared_prompt=True, separate=True))
-    prompt, tails, generation = (steps for steps, _ in timed)
-    assert (outline(prompt), outline(tails)) == ([[(0, 70, 1)], "wait"], [[(64, 6, 0)], "wait"])
+    prompt, generation = (steps for steps, _ in timed)
+    assert outline(prompt) == [[(0, 70, 1)], "wait"]
     assert outline(generation[::2]) == [[(70, 1, 1)], [(71, 1, 1)]] * 2
     first, second = generation[0][0].pages, generation[4][0].pages
     assert (first[0] == second[0], first[1] == second[1]) == (True, False)
@@ -75,8 +75,8 @@ def test_a_shared_prompt_is_timed_once(model, timed):
 def test_work_counts_weights_cache_and_attention(model):
     qkv, rest, output = 512 * 256, (256 + 3 * 512) * 256, 515 * 256
     weights, position_bytes, pair_flops = 2 * (qkv + rest) + output, 2 * 2 * 128 * 2, 2 * 4 * 256
-    single = work_of(model, timing.steps_of(timing.Test(0, 1, depth=9), 2048, 512))
+    single = work_of(model, timing.steps_of(model, timing.Test(0, 1, depth=9), 2048, 512))
     assert single == (2 * weights + 10 * position_bytes, 2 * weights + 10 * pair_flops)
-    prompt = work_of(model, timing.steps_of(timing.Test(4, 0), 2048, 2))
+    prompt = work_of(model, timing.steps_of(model, timing.Test(4, 0), 2048, 2))
     assert prompt.bytes == 2 * (weights + 2 * qkv + rest) + (2 + 4) * position_bytes
     assert prompt.flops == 2 * (weights + 3 * (2 * qkv + rest)) + (1 + 2 + 3 + 4) * pair_flops

@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 import pytest
 
+from puna.engine.hold import Feed, chunked
 from puna.engine.pages import pages_for
-from puna.engine.runner import chunked
 from puna.errors import OutOfMemoryError
 from puna.kernels.formats import FORMATS
 from puna.kernels.step import Span
@@ -78,7 +78,7 @@ def test_the_other_formats(backend, step_tokens):
 
 def test_steps_without_logits_still_fill_the_cache(backend):
     runner = runner_for(tiny_source(), backend)
-    steps = list(chunked([Span(TOKENS, 0, runner.pages.take(3), 2)], 37))
+    steps = list(chunked([Feed(runner.cache.hold(), TOKENS, 2)], 37))
     assert [step[0].logits for step in steps] == [0, 0, 0, 0, 2]
     logits = np.vstack([read_logits(runner, step) for step in steps])
     assert nmse(logits, expected("F16")[-2:]) < FLOAT_BOUND
@@ -124,7 +124,7 @@ def ragged_logits(runner, texts, pages):
 def test_ragged_batches_on_any_pages(backend, name):
     source = tiny_source(*MODELS[name])
     runner, texts = runner_for(source, backend), [random_tokens(80, seed) for seed in range(4)]
-    pages = runner.pages.take(20)
+    pages = runner.cache.take(runner.cache.full, 20)
     ordered = ragged_logits(runner, texts, pages[:])
     shuffled = ragged_logits(runner, texts, np.random.default_rng(0).permutation(pages).tolist())
     for text, rows, again in zip(texts, ordered, shuffled, strict=True):

@@ -106,6 +106,9 @@ class CpuBackend:
             grown[: cache.size] = cache
         return grown
 
+    def copy(self, cache: Bytes, to: int, source: int, byte_count: int) -> None:
+        cache[to : to + byte_count] = cache[source : source + byte_count]
+
     def bucket(self, shape: StepShape) -> StepShape:
         """Padding costs memory but no time, since kernels read the true counts from the step."""
         tokens, sequences, logits = map(_bucket, shape[:3])
