@@ -1,13 +1,59 @@
-"""`puna quantize`: a GGUF or a checkpoint to a GGUF of another type."""
+"""`puna quantize`: a GGUF or a checkpoint to a model of another type."""
 
 import os
+import re
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from math import prod
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import typer
 
-from puna.commands import options, terminal
+from puna.commands import terminal
+from puna.commands.flags import flag
 from puna.errors import PunaError
+
+if TYPE_CHECKING:
+    from puna.kernels.formats import Format
+    from puna.models.mixes import Recipe
+    from puna.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class MixFlags:
+    TITLE: ClassVar = "GGUF mixes"
+
+    imatrix: Annotated[Path | None, flag("--imatrix FILE", "An importance matrix from llama-imatrix.")] = None
+    pure: Annotated[bool, flag("--pure", "Give no tensor more bits than the type has.")] = False
+    by_pattern: Annotated[
+        list[str] | None,
+        flag("--tensor-type REGEX=FORMAT", "For the tensors that match. It may be repeated."),
+    ] = None
+    output: Annotated[str | None, flag("--output-tensor-type FORMAT", "For the output matrix.")] = None
+    embedding: Annotated[str | None, flag("--token-embedding-type FORMAT", "For the embeddings.")] = None
+    leave_output: Annotated[bool, flag("--leave-output-tensor", "Keep the output matrix's format.")] = False
+
+    def recipe(self, source: "ModelSource", type_name: str, requantize: bool) -> "Recipe":
+        from puna.models.imatrix import read_imatrix
+        from puna.models.mixes import Recipe, output_name
+
+        output = re.compile(f"^{re.escape(output_name(source))}$")
+        overrides = [(re.compile("token_embd"), _format(self.embedding))] if self.embedding else []
+        if (
+            self.leave_output
+            and (tensor := source.tensors.get(output_name(source)))
+            and tensor.format.in_gguf
+        ):
+            overrides.append((output, tensor.format))
+        if self.output:
+            overrides.append((output, _format(self.output)))
+        overrides += map(_override, self.by_pattern or ())
+        importances = read_imatrix(self.imatrix, source) if self.imatrix else {}
+        return Recipe(type_name, importances, self.pure, overrides, requantize)
 
 
 def quantize(
@@ -15,25 +61,66 @@ def quantize(
         str, typer.Argument(metavar="IN", help="A GGUF file, a Hugging Face folder or a repository.")
     ],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The GGUF file to write.")],
-    type_name: Annotated[str, typer.Argument(metavar="TYPE", help="F32, F16, BF16, Q8_0 or Q4_0.")],
-    allow_requantize: Annotated[
-        bool, typer.Option("--allow-requantize", help="Quantize tensors that are quantized already.")
-    ] = False,
-    offline: options.Offline = False,
+    type_name: Annotated[str, typer.Argument(metavar="TYPE", help="Such as Q4_K_M, Q8_0, IQ4_XS or F16.")],
+    mix: MixFlags,
+    requantize: Annotated[bool, flag("--allow-requantize", "Quantize tensors that are so already.")] = False,
+    dry_run: Annotated[bool, flag("--dry-run", "List the formats and sizes, and write nothing.")] = False,
+    device: Annotated[
+        str, flag("-dev --device NAME", "auto, none for the CPU, or a GPU such as CUDA0.")
+    ] = "auto",
+    threads: Annotated[int, flag("-t --threads N", "CPU threads; -1 is one a core.", max=1024)] = -1,
+    offline: Annotated[bool, flag("--offline", "Use only models that are in the cache.")] = False,
 ) -> None:
-    """Convert a model to a GGUF file of the given type."""
-    from puna.models.conversion import check_type, convert
+    """Quantize, dequantize or convert a model.
+
+    Examples:
+      puna quantize model-F16.gguf model-Q4_K_M.gguf Q4_K_M
+      puna quantize HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q8_0
+      puna quantize --imatrix imatrix.gguf --tensor-type ffn_down=Q6_K model-F16.gguf small.gguf IQ4_XS
+    """
+    from puna.engine.devices import gpu_index, open_backend
+    from puna.models.conversion import Conversion
     from puna.models.gguf_file import shard_names
     from puna.models.locate import open_original
+    from puna.models.mixes import check_type
 
-    type_name = check_type(type_name)
+    type_name, gpu, count = check_type(type_name), gpu_index(device), threads if threads > 0 else None
     _check_output(out)
     source = open_original(model, offline=offline)
-    inputs = [source.path.parent / name for name in shard_names(source.path.name)]
-    if out.exists() and any(path.exists() and path.samefile(out) for path in inputs):
+    inputs = [source.path.parent / name for name in shard_names(source.path.name)] + [mix.imatrix]
+    if out.exists() and any(path and path.exists() and path.samefile(out) for path in inputs):
         raise PunaError(f"{out}: the output would replace the input; give it another name")
-    convert(source, out, type_name, requantize=allow_requantize, progress=True)
-    terminal.note(f"Wrote {out}: {type_name}, {out.stat().st_size / 2**20:.1f} MiB")
+    recipe = mix.recipe(source, type_name, requantize)
+    result = Conversion(source, recipe).result()
+    if dry_run:
+        _list_tensors(source, result)
+        terminal.note(f"Would write {out}: {_summary(source, result, type_name)}")
+        return
+    with closing(open_backend(device, count, terminal.note)) as backend:
+        terminal.note(f"{source.path.name} to {type_name} on {backend.name} ({backend.description})")
+    with _interruptible(out):
+        squares = Conversion(source, recipe, None if backend.name == "CPU" else gpu, count).write(out, True)
+    _list_formats(result, squares)
+    terminal.note(f"Wrote {out}: {_summary(source, result, type_name)}")
+
+
+def _format(name: str) -> "Format":
+    from puna.kernels.formats import FORMATS
+    from puna.kernels.formats.schemes import SCHEMES
+
+    if name.upper() not in (known := ["F32", "F16", "BF16", *SCHEMES]):
+        raise PunaError(f"a tensor cannot be written as {name!r}; the choices are {', '.join(known)}")
+    return FORMATS[name.upper()]
+
+
+def _override(text: str) -> tuple[re.Pattern[str], "Format"]:
+    pattern, _, name = text.rpartition("=")
+    if not pattern:
+        raise PunaError(f"--tensor-type takes REGEX=FORMAT, such as ffn_down=Q6_K, not {text!r}")
+    try:
+        return re.compile(pattern, re.IGNORECASE), _format(name)
+    except re.error as error:
+        raise PunaError(f"--tensor-type: {pattern!r} is not a regular expression: {error}") from error
 
 
 def _check_output(out: Path) -> None:
@@ -44,3 +131,55 @@ def _check_output(out: Path) -> None:
         out.is_file() and (out.suffix.lower() == ".gguf" or not out.stat().st_size)
     ):
         raise PunaError(f"{out}: exists and is not a .gguf file, so it is left alone; give another name")
+
+
+@contextmanager
+def _interruptible(out: Path) -> Iterator[None]:
+    """Being told to end is like Ctrl-C, so that the temporary file is removed."""
+    main = threading.current_thread() is threading.main_thread()
+    ends = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if main and hasattr(signal, name)]
+    fatal = [end for end in ends if signal.getsignal(end) == signal.SIG_DFL]  # nohup ignores SIGHUP
+    for end in fatal:
+        signal.signal(end, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        terminal.note(f"puna: interrupted, so {out} was not written")
+        raise
+    finally:
+        for end in fatal:
+            signal.signal(end, signal.SIG_DFL)
+
+
+def _mib(byte_count: int) -> str:
+    return f"{byte_count / 2**20:,.1f} MiB"
+
+
+def _summary(source: "ModelSource", result: "ModelSource", type_name: str) -> str:
+    bits = 8 * result.weight_bytes / sum(prod(tensor.shape) for tensor in result.tensors.values())
+    return (
+        f"{type_name}, {_mib(source.weight_bytes)} to {_mib(result.weight_bytes)}, {bits:.2f} bits a weight"
+    )
+
+
+def _list_tensors(source: "ModelSource", result: "ModelSource") -> None:
+    width = max(map(len, result.tensors))
+    for name, tensor in result.tensors.items():
+        shape, change = " x ".join(map(str, tensor.shape)), source.tensors[name].format.name
+        terminal.show(
+            f"{name:{width}} {shape:>20} {change:>7} -> {tensor.format.name:6} {_mib(tensor.nbytes):>12}\n"
+        )
+
+
+def _list_formats(result: "ModelSource", squares: Mapping[str, tuple[float, float]]) -> None:
+    def error(*names: str) -> float:
+        """The root of the mean squared error, over that of the weights."""
+        errors, energies = zip(*(squares[name] for name in names), strict=True)
+        return float((sum(errors) / (sum(energies) or 1)) ** 0.5)
+
+    terminal.note(f"{'format':7} {'tensors':>7} {'size':>12} {'error':>8} {'worst':>8}")
+    for format in dict.fromkeys(tensor.format for tensor in result.tensors.values()):
+        names = [name for name, tensor in result.tensors.items() if tensor.format == format]
+        size, worst = sum(result.tensors[name].nbytes for name in names), max(names, key=error)
+        line = f"{format.name:7} {len(names):7} {_mib(size):>12} {error(*names):8.3%}"
+        terminal.note(f"{line} {error(worst):8.3%} in {worst}" if error(worst) else line)

@@ -1,147 +1,146 @@
-"""Writes a model as a GGUF file, converting one tensor at a time."""
+"""A model in another GGUF type: written to a file piece by piece, or made tensor by tensor as it loads."""
 
 import shutil
-from collections.abc import Mapping
-from contextlib import closing
-from math import prod
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from math import isfinite, prod
 from pathlib import Path
 
-import gguf
 import numpy as np
-from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import track
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
-from puna.models.gguf_file import NUMBER_TYPES
-from puna.models.source import ModelSource, Value
+from puna.kernels.quantizing.recoding import Bytes, Recoded, in_order, joined, pieces
+from puna.models.gguf_header import header, padding
+from puna.models.mixes import FILE_TYPES, Recipe, check_type, choose_formats
+from puna.models.source import ModelSource
 from puna.models.vectors import decode
 from puna.storage import replacing
 
-FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2}
-"""The types that can be written, and the value of general.file_type for each."""
+__all__ = ["FILE_TYPES", "Conversion", "convert", "quantized"]
 
-_CHUNK_WEIGHTS = 1 << 18  # as f32, they stay in the processor's cache
-_F16_MAX = 65504
-_LEFT_ALONE = (
-    "_norm.",
-    "ffn_gate_inp",
-    "ssm_conv1d",
-    "shortconv.conv",
-    "position_embd",
-    "per_layer_model_proj",
-)
-_VALUE_TYPES = {dtype: gguf.GGUFValueType(code) for code, dtype in NUMBER_TYPES.items()}
+_QUANTIZATION_VERSION = 2
 
 
-def check_type(name: str) -> str:
-    if name.upper() not in FILE_TYPES:
-        raise PunaError(f"cannot convert to {name!r}; the choices are {', '.join(FILE_TYPES)}")
-    return name.upper()
+@dataclass(frozen=True, eq=False)
+class Conversion:
+    source: ModelSource
+    recipe: Recipe | None
+    """With none, matrices keep their formats."""
+    gpu: int | None = None
+    """Its index, or None for the CPU."""
+    threads: int | None = None
+
+    def result(self) -> ModelSource:
+        """Each tensor is converted when its bytes are read."""
+        formats = choose_formats(self.source, self.recipe)
+        if not formats:
+            raise self.source.error("holds no tensors")
+        tensors = {
+            name: Tensor(format, self.source.tensors[name].shape, partial(self._bytes, name, format))
+            for name, format in formats.items()
+        }
+        metadata = {
+            key: value
+            for key, value in self.source.metadata.items()
+            if key != "general.alignment" and not key.startswith("split.")
+        }
+        metadata["general.quantization_version"] = _QUANTIZATION_VERSION
+        largest = max(tensors.values(), key=lambda tensor: prod(tensor.shape))
+        if (label := self.recipe.type_name if self.recipe else largest.format.name) in FILE_TYPES:
+            metadata["general.file_type"] = FILE_TYPES[label]
+        return replace(self.source, metadata=metadata, tensors=tensors)
+
+    def write(self, path: Path, progress: bool = False) -> dict[str, tuple[float, float]]:
+        """Whole or not at all. Returns each tensor's sum of squared errors and of squared weights."""
+        result = self.result()
+        tensors, start = result.tensors, header(result.metadata, result.tensors)
+        jobs = (job for name, tensor in tensors.items() for job in self._jobs(name, tensor.format))
+        squares = {}
+        try:
+            if (needed := len(start) + result.weight_bytes) > (free := shutil.disk_usage(path.parent).free):
+                raise PunaError(f"{path}: needs {needed >> 20} MiB, and its disk has {free >> 20} MiB free")
+            with (
+                replacing(path) as temporary,
+                temporary.open("wb") as file,
+                closing(in_order(jobs, self.threads)) as done,
+                _bar("Converting", result.weight_bytes, progress) as advance,
+            ):
+                file.write(start)
+                for name, tensor in tensors.items():
+                    left, error, energy = tensor.nbytes, 0.0, 0.0
+                    while left:
+                        piece = next(done)
+                        file.write(piece.data)
+                        advance(piece.data.size)
+                        left, error, energy = (
+                            left - piece.data.size,
+                            error + piece.error,
+                            energy + piece.energy,
+                        )
+                    file.write(padding(tensor.nbytes))
+                    squares[name] = error, energy
+        except OSError as error:
+            raise PunaError(f"{path}: cannot be written: {error.strerror or error}") from error
+        return squares
+
+    def _bytes(self, name: str, format: Format) -> Bytes:
+        if format == self.source.tensors[name].format:
+            return self.source.tensors[name].data
+        data: Bytes = joined(self._jobs(name, format), self.threads).data
+        if self.gpu is not None:
+            import cupy
+
+            cupy.get_default_memory_pool().free_all_blocks()  # the model is about to need it
+        return data
+
+    def _jobs(self, name: str, format: Format) -> Iterator[Callable[[], Recoded]]:
+        tensor = self.source.tensors[name]
+        held, data = tensor.format, tensor.data
+        if not held.in_gguf:
+            held, data = FORMATS["F32"], decode(held, data).view(np.uint8)
+        if format == held and (format.quantized or not self.recipe):
+            yield partial(Recoded, data, 0.0, 0.0)
+            return
+
+        def checked(job: Callable[[], Recoded]) -> Recoded:
+            if not isfinite((piece := job()).error):
+                runs = np.array_split(data.reshape(-1, held.block_bytes), 1 + (data.size >> 20))
+                with np.errstate(all="ignore"):
+                    peak = np.max([np.abs(decode(held, run)).max() for run in runs])
+                raise self.source.error(
+                    f"tensor {name} holds {peak}, which cannot be written as {format.name}"
+                )
+            return piece
+
+        importances = self.recipe.importances.get(name, [None]) if self.recipe else [None]
+        for expert, importance in zip(data.reshape(len(importances), -1), importances, strict=True):
+            for job in pieces(expert, tensor.shape[-1], held, format, importance, self.gpu):
+                yield partial(checked, job)
 
 
-def convert(
-    source: ModelSource,
-    path: Path,
-    type_name: str | None,
-    *,
-    requantize: bool = False,
-    progress: bool = False,
-) -> None:
-    """Write `source` to `path`, whole or not at all. With no type, its matrices keep their formats."""
-    target = FORMATS[check_type(type_name)] if type_name else None
-    tied = "output.weight" not in source.tensors
-    plan = {}
-    for name, tensor in source.tensors.items():
-        is_output = name == ("token_embd.weight" if tied else "output.weight")
-        format = _choose_format(name, tensor, target, is_output)
-        if tensor.format.quantized and format.quantized and format != tensor.format and not requantize:
-            raise source.error(
-                f"tensor {name} is already {tensor.format.name}, and quantizing twice loses quality; "
-                "start from F16 or BF16, or pass --allow-requantize"
-            )
-        plan[name] = format, tensor.shape
-    if not plan:
-        raise source.error("holds no tensors")
-    largest, _ = max(plan.values(), key=lambda entry: prod(entry[1]))
-    metadata = {**source.metadata, "general.quantization_version": gguf.GGML_QUANT_VERSION}
-    if (label := (target or largest).name) in FILE_TYPES:
-        metadata["general.file_type"] = FILE_TYPES[label]
-
-    architecture = source.text("general.architecture")
-    try:
-        needed = sum(format.byte_count(prod(shape)) for format, shape in plan.values())
-        if needed > (free := shutil.disk_usage(path.parent).free):
-            raise PunaError(f"{path}: needs {needed >> 20} MiB, and its disk has {free >> 20} MiB free")
-        with replacing(path) as temporary, closing(gguf.GGUFWriter(temporary, architecture)) as writer:
-            _write_header(writer, metadata, plan)
-            console = Console(stderr=True)
-            quiet = not (progress and console.is_terminal)
-            for name in track(plan, f"Writing {label}", console=console, transient=True, disable=quiet):
-                writer.write_tensor_data(_encode(source, name, plan[name][0]))
-    except OSError as error:
-        raise PunaError(f"{path}: cannot be written: {error.strerror or error}") from error
+def convert(source: ModelSource, path: Path, type_name: str | None, *, progress: bool = False) -> None:
+    """Write `source` to `path` on the CPU. With no type, its matrices keep their formats."""
+    Conversion(source, Recipe(check_type(type_name)) if type_name else None).write(path, progress)
 
 
-def _choose_format(name: str, tensor: Tensor, target: Format | None, is_output: bool) -> Format:
-    """llama-quantize's rules, but for Q8_0 where it gives the output matrix Q6_K, which we cannot write."""
-    if len(tensor.shape) == 1:
-        return FORMATS["F32"]
-    if target is None or not name.endswith("weight") or any(part in name for part in _LEFT_ALONE):
-        return tensor.format
-    if tensor.shape[-1] % target.block_weights:
-        return FORMATS["F16"]
-    return FORMATS["Q8_0"] if is_output and target.quantized else target
+def quantized(
+    source: ModelSource, type_name: str, gpu: int | None = None, threads: int | None = None
+) -> ModelSource:
+    """The model that `puna quantize` would write. Nothing is computed until a tensor's bytes are read."""
+    return Conversion(source, Recipe(check_type(type_name)), gpu, threads).result()
 
 
-def _encode(source: ModelSource, name: str, format: Format) -> NDArray[np.uint8]:
-    tensor = source.tensors[name]
-    if format == tensor.format:
-        return tensor.data
-    columns = tensor.shape[-1]
-    rows = tensor.data.reshape(-1, tensor.format.byte_count(columns))
-    result = np.empty((len(rows), format.byte_count(columns)), np.uint8)
-    limit = np.finfo(np.float32).max if format.name in ("F32", "BF16") else _F16_MAX
-    step = max(1, _CHUNK_WEIGHTS // columns)
-    for start in range(0, len(rows), step):
-        with np.errstate(all="ignore"):  # the reciprocal of a scale that rounds to zero may overflow
-            values = decode(tensor.format, rows[start : start + step]).reshape(-1, columns)
-            if not (peak := np.abs(values).max()) <= limit:
-                raise source.error(f"tensor {name} holds {peak}, which cannot be written as {format.name}")
-            result[start : start + step] = gguf.quantize(values, _ggml_type(format)).view(np.uint8)
-    return result
+@contextmanager
+def _bar(title: str, total: int, wanted: bool) -> Iterator[Callable[[int], object]]:
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
 
-
-def _write_header(
-    writer: gguf.GGUFWriter, metadata: Mapping[str, Value], plan: Mapping[str, tuple[Format, tuple[int, ...]]]
-) -> None:
-    for key, value in metadata.items():
-        if key not in ("general.architecture", "general.alignment"):  # these are the writer's own
-            _add_value(writer, key, value)
-    for name, (format, shape) in plan.items():
-        byte_shape = (*shape[:-1], format.byte_count(shape[-1]))
-        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), prod(byte_shape), _ggml_type(format))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-
-
-def _add_value(writer: gguf.GGUFWriter, key: str, value: Value) -> None:
-    kinds = gguf.GGUFValueType
-    if isinstance(value, str):
-        writer.add_key_value(key, value.encode("utf-8", "surrogateescape"), kinds.STRING)
-    elif isinstance(value, list):
-        if value:  # the writer refuses empty arrays
-            texts = [text.encode("utf-8", "surrogateescape") for text in value]
-            writer.add_key_value(key, texts, kinds.ARRAY, kinds.STRING)
-    else:
-        numbers = np.asarray(value, {int: np.uint32, float: np.float32}.get(type(value)))
-        if numbers.ndim == 0:
-            writer.add_key_value(key, numbers.item(), _VALUE_TYPES[numbers.dtype])
-        elif numbers.size:
-            writer.add_key_value(key, numbers.tolist(), kinds.ARRAY, _VALUE_TYPES[numbers.dtype])
-
-
-def _ggml_type(format: Format) -> gguf.GGMLQuantizationType:
-    return gguf.GGMLQuantizationType(format.ggml_type)
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        yield partial(bar.advance, bar.add_task(title, total=total))

@@ -1,34 +1,116 @@
+import os
+import signal
+import struct
+
 import gguf
+import numpy as np
 import pytest
 
-from puna.commands.quantize import quantize
-from puna.errors import PunaError
+from puna.models import conversion
 from tests.models.files import random_values, write_checkpoint, write_gguf
 
+NAME = "blk.0.ffn_up.weight"
+TENSORS = {"token_embd.weight": random_values(4, 256), NAME: random_values(8, 256)}
+IMPORTANCE = np.exp(3 * random_values(1, 256))
 
-def test_checkpoint_to_f32_to_q4_0_equals_going_straight_there(tmp_path, capsys):
-    folder = str(write_checkpoint(tmp_path / "tiny", dtype="BF16"))
-    quantize(folder, tmp_path / "f32.gguf", "F32")
-    quantize(str(tmp_path / "f32.gguf"), tmp_path / "second.gguf", "q4_0")
-    quantize(folder, tmp_path / "straight.gguf", "Q4_0")
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_gguf("in.gguf", (), TENSORS)
+    write_gguf("imatrix.gguf", (), {f"{NAME}.in_sum2": IMPORTANCE, f"{NAME}.counts": np.ones((1, 1))})
+    legacy = struct.pack(f"<II{len(NAME)}sII", 1, len(NAME), NAME.encode(), 1, 256) + IMPORTANCE.tobytes()
+    (tmp_path / "imatrix.dat").write_bytes(legacy)
+    return tmp_path
+
+
+def formats(path="out.gguf"):
+    return [tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors]
+
+
+def test_checkpoint_to_f32_to_q4_0_equals_going_straight_there(puna, tmp_path):
+    checkpoint = write_checkpoint(tmp_path / "tiny", dtype="BF16")
+    puna("quantize", checkpoint, tmp_path / "f32.gguf", "F32")
+    puna("quantize", tmp_path / "f32.gguf", tmp_path / "second.gguf", "q4_0", "-t", 1)
+    assert puna("quantize", checkpoint, tmp_path / "straight.gguf", "Q4_0")[:2] == (0, "")
     assert (tmp_path / "second.gguf").read_bytes() == (tmp_path / "straight.gguf").read_bytes()
-    assert gguf.GGUFReader(tmp_path / "straight.gguf").tensors[0].tensor_type.name == "Q4_0"
-    assert capsys.readouterr().out == ""
+    assert formats(tmp_path / "straight.gguf")[0] == "Q4_0"
+
+
+def test_the_report_has_sizes_and_errors(puna, folder):
+    report = puna("quantize", "in.gguf", "out.gguf", "Q4_K").err
+    tensor = gguf.GGUFReader("out.gguf").tensors[1]
+    error = np.linalg.norm(gguf.dequantize(tensor.data, tensor.tensor_type) - TENSORS[NAME])
+    assert f"{error / np.linalg.norm(TENSORS[NAME]):.3%} in {NAME}" in report
+    assert "on CPU (" in report and "Q4_K_M" in report and "5.19 bits a weight" in report
 
 
 @pytest.mark.parametrize(
-    ("out", "type_name", "cause"),
+    ("flags", "expected"),
     [
-        ("m-00002-of-00002.gguf", "F16", "would replace the input"),
-        ("notes.txt", "F16", "left alone"),
-        ("absent/out.gguf", "F16", "there is no folder"),
-        ("out.gguf", "Q4_K_M", "cannot convert to 'Q4_K_M'; the choices are"),
+        ("", "Q6_K Q4_K"),
+        ("--pure", "Q4_K Q4_K"),
+        ("--leave-output-tensor", "F32 Q4_K"),
+        ("--output-tensor-type q8_0", "Q8_0 Q4_K"),
+        ("--token-embedding-type f16 --tensor-type ffn_up=q4_0 --tensor-type weight=q8_0", "F16 Q4_0"),
     ],
 )
-def test_refusals_change_nothing(tmp_path, out, type_name, cause):
-    write_gguf(tmp_path / "m.gguf", (), {"a": random_values(2), "b": random_values(3)}, split_max_tensors=1)
-    (tmp_path / "notes.txt").write_text("mine")
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(PunaError, match=cause):
-        quantize(str(tmp_path / "m-00001-of-00002.gguf"), tmp_path / out, type_name)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+def test_overrides_and_their_dry_runs(puna, folder, flags, expected):
+    listing = puna("quantize", "--dry-run", *flags.split(), "in.gguf", "out.gguf", "Q4_K_S").out
+    assert [line.split("-> ")[1].split()[0] for line in listing.splitlines()] == expected.split()
+    assert not os.path.exists("out.gguf")
+    puna("quantize", *flags.split(), "in.gguf", "out.gguf", "Q4_K_S")
+    assert formats() == expected.split()
+
+
+def test_an_importance_matrix_of_either_kind_lowers_the_error_that_counts(puna, folder):
+    errors = []
+    for flags in [], ["--imatrix", "imatrix.gguf"], ["--imatrix", "imatrix.dat"]:
+        assert puna("quantize", *flags, "in.gguf", "out.gguf", "Q4_K_S").code == 0
+        tensor = gguf.GGUFReader("out.gguf").tensors[1]
+        errors.append(
+            (IMPORTANCE * (gguf.dequantize(tensor.data, tensor.tensor_type) - TENSORS[NAME]) ** 2).sum()
+        )
+    assert errors[1] == errors[2] < errors[0] / 2
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("m-00001-of-00002.gguf m-00002-of-00002.gguf F16", "would replace the input"),
+        ("in.gguf ./in.gguf Q4_0", "would replace the input"),
+        ("in.gguf imatrix.gguf Q4_0 --imatrix imatrix.gguf", "would replace the input"),
+        ("in.gguf notes.txt F16", "left alone"),
+        ("in.gguf absent/out.gguf F16", "there is no folder"),
+        ("in.gguf out.gguf IQ2_S", "cannot convert to 'IQ2_S'; the choices are"),
+        ("in.gguf out.gguf Q2_K_S", "needs an importance matrix"),
+        ("in.gguf out.gguf Q4_0 --imatrix notes.txt", "not a whole importance matrix"),
+        ("in.gguf out.gguf Q4_0 --imatrix in.gguf", "not an importance matrix"),
+        ("in.gguf out.gguf Q4_0 --imatrix short.gguf", "has 32 inputs, not 256"),
+        ("in.gguf out.gguf Q4_0 --imatrix nan.gguf", "negative or not finite"),
+        ("in.gguf out.gguf Q4_0 --tensor-type Q8_0", "takes REGEX=FORMAT"),
+        ("in.gguf out.gguf Q4_0 --tensor-type (=Q8_0", "not a regular expression"),
+        ("in.gguf out.gguf Q4_0 --tensor-type ffn_upp=Q8_0", "no tensor's name matches 'ffn_upp'"),
+        ("in.gguf out.gguf Q4_0 --output-tensor-type Q4_K_M", "cannot be written as 'Q4_K_M'"),
+        ("in.gguf out.gguf Q4_0 -dev tpu", "unknown device"),
+    ],
+)
+def test_refusals_change_nothing(refusal, folder, line, cause):
+    write_gguf(folder / "m.gguf", (), {"a": random_values(2), "b": random_values(3)}, split_max_tensors=1)
+    write_gguf("short.gguf", (), {f"{NAME}.in_sum2": np.ones(32)})
+    write_gguf("nan.gguf", (), {f"{NAME}.in_sum2": IMPORTANCE * np.nan})
+    (folder / "notes.txt").write_text("mine")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert cause in refusal("quantize", *line.split())
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_the_old_file(puna, folder, monkeypatch, number):
+    (folder / "out.gguf").write_bytes(b"old")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    monkeypatch.setattr(conversion, "padding", lambda _: signal.raise_signal(number))
+    code, _, notes = puna("quantize", "in.gguf", "out.gguf", "Q8_0")
+    assert (code, notes.splitlines()[-1]) == (130, "puna: interrupted, so out.gguf was not written")
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
