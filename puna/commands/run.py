@@ -1,110 +1,121 @@
-"""`puna run`: answer one prompt."""
+"""`puna run`: answer one prompt, or chat."""
 
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar, TextIO
 
 from puna.commands import loading, options, terminal
+from puna.commands.chat_flags import ChatFlags
 from puna.commands.flags import flag
-from puna.commands.sampling_flags import SamplingFlags
+from puna.commands.replies import Replier
+from puna.commands.sampling_flags import AnswerFlags, SamplingFlags
 from puna.errors import PunaError
 
 if TYPE_CHECKING:
-    from puna import Generation, Message
+    from puna import Message
 
-ALWAYS_SO = "--no-display-prompt -st --single-turn --jinja --no-context-shift"
-"""llama.cpp's flags that ask for what puna does anyway."""
+
+@dataclass(frozen=True)
+class RunFlags(options.PromptFlags):
+    TITLE: ClassVar = options.PromptFlags.TITLE
+
+    system: Annotated[str | None, flag("-sys --system-prompt TEXT", "The system message.")] = None
+    system_file: Annotated[Path | None, flag("-sysf --system-prompt-file FILE", "The same, from a file.")] = (
+        None
+    )
+    conversation: Annotated[
+        bool | None,
+        flag("--conversation/--no-conversation -cnv/-no-cnv", "Go on to chat; or continue raw text."),
+    ] = None
+    single_turn: Annotated[bool, flag("-st --single-turn", "Answer once, even with -cnv.")] = False
+    _always_so: Annotated[bool, flag("--no-display-prompt --no-context-shift")] = False
+
+    def opening(self) -> list["Message"]:
+        if self.system is not None and self.system_file is not None:
+            raise PunaError("give the system message once: with -sys or -sysf")
+        system = options.read_prompt(self.system, self.system_file, escape=self.escape)
+        return [] if system is None else [{"role": "system", "content": system}]
+
+    def wants_chat(self, text: str | None) -> bool:
+        """Only where someone is there to type and to read: a script never waits for input."""
+        if self.single_turn or not (_is_terminal(sys.stdin) and _is_terminal(sys.stderr)):
+            return False
+        return (
+            self.conversation is not False
+            if text is None
+            else bool(self.conversation) and sys.stdout.isatty()
+        )
 
 
 def run(
-    prompt: options.PromptFlags,
+    prompt: RunFlags,
     load: loading.LoadFlags,
-    sampling_flags: SamplingFlags,
-    system: Annotated[str | None, flag("-sys --system-prompt TEXT", "The system message.")] = None,
-    system_file: Annotated[
-        Path | None, flag("-sysf --system-prompt-file FILE", "The same, from a file.")
-    ] = None,
-    conversation: Annotated[
-        bool | None,
-        flag("--conversation/--no-conversation -cnv/-no-cnv", "Use the chat template, or continue raw text."),
-    ] = None,
-    predict: Annotated[
-        int, flag("-n --predict --n-predict N", "The most tokens to write; -1 is no limit.", min=-2)
-    ] = -1,
-    context: Annotated[
-        int, flag("-c --ctx-size N", "The most tokens in prompt and answer; 0 is the model's.", min=0)
-    ] = 0,
-    stops: Annotated[
-        list[str] | None, flag("-r --reverse-prompt TEXT", "Stop before this text. Repeatable.")
-    ] = None,
+    answer: AnswerFlags,
+    chat: ChatFlags,
+    sampling: SamplingFlags,
     special: Annotated[bool, flag("-sp --special", "Print control tokens.")] = False,
-    _always_so: Annotated[bool, flag(ALWAYS_SO)] = False,
+    logprobs: Annotated[
+        int | None, flag("--logprobs --n-probs N", "Print a JSON line a token, with N alternatives.", min=0)
+    ] = None,
 ) -> None:
-    """Answer a prompt, from -p, a file or standard input."""
-    text, escape = _read_prompt(prompt), prompt.escape
-    if system is not None and system_file is not None:
-        raise PunaError("give the system message once: with -sys or -sysf")
-    system = options.read_prompt(system, system_file, escape=escape)
-    stops = [options.read_prompt(stop, None, escape=escape) or "" for stop in stops or ()]
-    sampling = sampling_flags.sampling()
-    source = load.open()
-    started = perf_counter()
-    with load.load(source, chat=conversation is not False) as model:
-        chat = model.template is not None if conversation is None else conversation
-        if system is not None and not chat:
-            raise PunaError("a system message needs a chat template, and cannot go with -no-cnv")
-        loading.note_long_context(model, context)
-        generation = model.generate(
-            _messages(system, text) if chat else text,
-            max_tokens=predict if predict >= 0 else None,
-            context=context or None,
-            sampling=sampling,
-            stop=stops,
-            special=special,
-        )
-        load_seconds = perf_counter() - started
-        _stream(generation)
-        if generation.finish_reason == "length":
-            full = f"the context of {context or model.context} tokens is full"
-            terminal.note(
-                f"Stopped: {f'-n {predict} reached' if len(generation.tokens) == predict else full}"
-            )
-        terminal.note(_summary(generation, load_seconds + model.runner.setup_seconds))
+    """Chat, or answer one prompt from -p, a file or standard input.
 
-
-def _read_prompt(prompt: options.PromptFlags) -> str:
-    text = prompt.read()
+    Examples:
+      puna run -m model.gguf
+      puna run -hf OWNER/NAME:Q4_K_M -p "Why is the sky blue?"
+      puna run -m model.gguf -no-cnv -p "Once upon a time" -n 64 > story.txt
+      cat notes.txt | puna run -m model.gguf -sys "Summarize." --temp 0
+      puna run -m model.gguf -p "Name a river, in JSON." -j '{"type": "object"}'
+    """
+    text, opening = prompt.read(), prompt.opening()
+    interactive = prompt.wants_chat(text)
     if text is None and sys.stdin is not None and not sys.stdin.isatty():
         text = options.read_prompt(None, options.STDIN) or None
-    if text is None:
+    if text is None and not interactive:
         raise PunaError('give a prompt: puna run -p "Your question", or -f FILE, or on standard input')
-    return text
+    rules = sampling.sampling(), answer.stops(prompt.escape), answer.constraint()
+    source = chat.applied_to(load.open())
+    has_template = bool(source.text("tokenizer.chat_template", "").strip())
+    if not has_template and (interactive or prompt.conversation):
+        raise source.error(
+            "the model has no chat template; give a text to continue with -p, or --chat-template-file"
+        )
+    templated = has_template and prompt.conversation is not False
+    if opening and not templated:
+        raise PunaError("a system message needs a chat template, and cannot go with -no-cnv")
+
+    started = perf_counter()
+    with load.load(source, chat=templated) as model:
+        loading.note_long_context(model, answer.size)
+        limits = answer.context or model.context, answer.max_tokens
+        replier = Replier(model, chat if templated else None, *limits, *rules, special, logprobs, interactive)
+        if interactive:
+            from puna.commands.conversation import COMMANDS, Conversation
+            from puna.commands.line_editor import line_editor
+
+            read = line_editor(usage.split()[0] for usage in COMMANDS)
+            Conversation(replier, chat.variables(), opening).run(read, text)
+        else:
+            assert text is not None
+            messages: list[Message] = [*opening, {"role": "user", "content": text}]
+            tokens = model.encode(messages if templated else text, chat.variables())
+            _answer_once(replier, tokens, perf_counter() - started)
 
 
-def _messages(system: str | None, text: str) -> list["Message"]:
-    turns = (("system", system), ("user", text))
-    return [{"role": role, "content": content} for role, content in turns if content is not None]
+def _answer_once(replier: Replier, prompt: list[int], load_seconds: float) -> None:
+    reply = replier.reply(prompt)
+    generation = reply.generation
+    if generation.error:
+        raise generation.error
+    if replier.filled_context(reply):
+        terminal.note(f"Stopped: the context of {replier.context} tokens is full")
+    elif generation.finish_reason == "length":
+        terminal.note(f"Stopped: -n {replier.max_tokens} reached")
+    load = f"load {load_seconds + replier.model.runner.setup_seconds:.2f} s"
+    terminal.note(" | ".join([load, *reply.rates(), f"seed {generation.seed}"]))
 
 
-def _stream(generation: "Generation") -> None:
-    """Standard output gets the answer and nothing else, so an unfinished line is ended on standard error."""
-    piece = "\n"
-    try:
-        for piece in generation:
-            terminal.show(piece)
-    finally:
-        if not piece.endswith("\n"):
-            terminal.note("")
-
-
-def _summary(generation: "Generation", load_seconds: float) -> str:
-    timing = generation.timing
-    parts = [f"load {load_seconds:.2f} s"]
-    if timing.prompt_tokens:
-        rate = timing.prompt_tokens / timing.prompt_seconds
-        parts.append(f"prompt {timing.prompt_tokens} tokens, {rate:,.1f} t/s")
-    if timing.generated_tokens:
-        rate = timing.generated_tokens / timing.generation_seconds
-        parts.append(f"generation {len(generation.tokens)} tokens, {rate:,.1f} t/s")
-    return " | ".join([*parts, f"seed {generation.seed}"])
+def _is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()

@@ -1,5 +1,6 @@
 """Writing text that came from a model or a file, without letting it drive the terminal."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -19,10 +20,16 @@ def note(message: str) -> None:
 
 def show(text: str) -> None:
     """To a pipe or a file, the text goes exactly as it is."""
-    if sys.stdout.isatty():
-        text = _CONTROL_BUT_LAYOUT.sub(_spelled, text.replace("\r", ""))
-    sys.stdout.write(text)
+    sys.stdout.write(_harmless(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
+
+
+def aside(text: str) -> None:
+    """To standard error, and faint on a terminal."""
+    faint = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    print(
+        f"\x1b[2m{_harmless(text)}\x1b[0m" if faint else _harmless(text), end="", file=sys.stderr, flush=True
+    )
 
 
 @contextmanager
@@ -50,6 +57,10 @@ def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
             yield advance
     finally:
         show("".join(held))
+
+
+def _harmless(text: str) -> str:
+    return _CONTROL_BUT_LAYOUT.sub(_spelled, text.replace("\r", ""))
 
 
 def _spelled(match: re.Match[str]) -> str:

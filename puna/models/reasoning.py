@@ -23,14 +23,14 @@ class ReasoningSplitter:
     def __init__(self, prompt: str = "") -> None:
         """Of the prompt, only the end matters: some templates open the tag themselves."""
         self._held = ""
-        self._closer = next((end for tag, end in TAGS.items() if prompt.rstrip().endswith(tag)), None)
+        self._closer = _closer_for(prompt)
         """What ends the present section: None before the first, and "" if nothing does."""
         self._reasoning = self._closer is not None
         self._fresh = self._reasoning  # white space at the start of a section is layout
 
     @classmethod
     def after(cls, tokenizer: Tokenizer, prompt: Sequence[int]) -> "ReasoningSplitter":
-        return cls(b"".join(tokenizer.piece(t, special=True) for t in prompt[-32:]).decode(errors="replace"))
+        return cls(_ending(tokenizer, prompt))
 
     def add(self, text: str, last: bool = False) -> Parts:
         """What is now certain. `last` says that the reply has ended, and releases all that was held back."""
@@ -76,3 +76,22 @@ class ReasoningSplitter:
         body = held[:end].rstrip() if self._reasoning else held[:end]
         self._held = held[len(body) :]
         return body, False
+
+
+def room_for_constraint(tokenizer: Tokenizer, prompt: list[int]) -> tuple[list[int], str]:
+    """The prompt for a constrained answer, and the text after which the constraint holds.
+
+    Reasoning that the template has opened runs its course first. Otherwise there is none, and the text is "".
+    """
+    ending = _ending(tokenizer, prompt)
+    if ending.endswith("<|start|>assistant"):
+        return prompt + tokenizer.encode(f"{_CHANNEL}final{_BODY}", add_bos=False, parse_special=True), ""
+    return prompt, _closer_for(ending) or ""
+
+
+def _ending(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
+    return b"".join(tokenizer.piece(token, special=True) for token in prompt[-32:]).decode(errors="replace")
+
+
+def _closer_for(prompt: str) -> str | None:
+    return next((closer for tag, closer in TAGS.items() if prompt.rstrip().endswith(tag)), None)
