@@ -59,7 +59,9 @@ def translate(constraint: Constraint) -> str:
     else:
         rules = f"answer: /{regex_to_lark(text, 'dw')}/"
     if constraint.after:
-        start = f"start: free answer\nfree[lazy]: /(?s:.*){literal(check_text(constraint.after))}/"
+        start = (
+            f"start: free /\\n/? /\\n/? answer\nfree[lazy]: /(?s:.*){literal(check_text(constraint.after))}/"
+        )
     else:
         start = "start: answer"
     grammar = LLMatcher.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\n{start}\n{rules}\n')

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from puna.engine.answer import Piece, TokenLogprob
-from puna.engine.loop import Engine, Finish, Request
+from puna.engine.loop import Engine
+from puna.engine.request import Finish, Request
 from puna.errors import PunaError
 
 

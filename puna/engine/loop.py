@@ -2,35 +2,17 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
 from time import perf_counter
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from puna.engine.answer import Answer
+from puna.engine.request import UNUSED_DRAW, Finish, Request, agreeing
 from puna.engine.runner import Runner
-from puna.engine.sampling import Sampler
-from puna.engine.scheduler import Job, NoRoomError, Scheduler
+from puna.engine.scheduler import NoRoomError, Scheduler
+from puna.engine.speculation import Speculator
 from puna.errors import PunaError
-from puna.kernels.draws import Draw, Odds, Sampled
+from puna.kernels.draws import Draw, Sampled
 from puna.kernels.operands import Rows
 from puna.kernels.step import Span
-
-Finish = Literal["end", "stop", "length", "cancelled"]
-
-
-@dataclass(eq=False, kw_only=True)
-class Request(Job):
-    sampler: Sampler
-    answer: Answer
-    finish: Finish | None = None
-    error: PunaError | None = None
-    scheduled: bool = False
-    """The scheduler has it."""
-    started: float | None = None
-    first_token_time: float | None = None
-    last_token_time: float | None = None
-    drafted: int = 0
-    accepted: int = 0
 
 
 class Occupancy(NamedTuple):
@@ -51,10 +33,10 @@ class Engine:
     """One thread steps. Any thread, or a finalizer in the middle of a step, may submit and cancel."""
 
     def __init__(
-        self, runner: Runner, end_tokens: frozenset[int], step_tokens: int, max_sequences: int
+        self, runner: Runner, step_tokens: int, max_sequences: int, speculator: Speculator | None
     ) -> None:
         self._runner = runner
-        self._end_tokens = end_tokens
+        self._speculator = speculator
         self._scheduler: Scheduler[Request] = Scheduler(runner.cache, step_tokens, max_sequences)
         self._ahead: _Queued | None = None
         self._arrived: deque[Request] = deque()
@@ -94,6 +76,7 @@ class Engine:
         except BaseException:  # such as Ctrl-C; a step half done is trusted for no one
             self._ahead = None
             self._scheduler.restart()
+            self._arrived += [r for r in queued.plan if not r.scheduled] if queued else []
             raise
         news, self._news = self._news, {}
         return news
@@ -109,12 +92,18 @@ class Engine:
             self._finish(self._cancelled.popleft(), "cancelled")
 
     def _plan(self) -> dict[Request, Span]:
+        running = self._scheduler.running[:] if self._speculator else []
         try:
+            if self._speculator and _all_generating(running):
+                self._speculator.guess(running)
             return self._scheduler.plan()
         except NoRoomError as refusal:
             assert isinstance(refusal.job, Request)
             self._finish(refusal.job, "cancelled", refusal.cause)
             return {}
+        finally:
+            for request in running:
+                request.draft = []
 
     def _queue(self, plan: dict[Request, Span], feed: Sampled | None = None) -> _Queued | None:
         for request in plan:
@@ -136,27 +125,42 @@ class Engine:
             if span.logits and request.finish is None:
                 rows[request] = len(draws)
                 draws.append(request.sampler.draw(request.tokens))
-            elif span.logits:
-                draws.append(_UNUSED)
+                for count in range(1, span.logits):
+                    draws.append(request.sampler.draw(request.tokens, span.tokens[1 - span.logits :][:count]))
+            else:
+                draws += [UNUSED_DRAW] * span.logits
         if not rows:
             return
         sampled = self._runner.backend.sample(queued.logits, draws)
-        if sampled.queued:
+        if sampled.queued and not self._needs_tokens(queued):
             self._ahead = self._run_ahead(rows, sampled)
         tokens, now = sampled.tokens(), self._clock()
-        for request, row in rows.items():
-            if request.finish is None:
-                request.first_token_time = request.first_token_time or now
-                request.last_token_time = now
-                wanted = request.sampler.alternatives is not None and tokens[row] is not None
-                self._accept(request, tokens[row], sampled.odds(row) if wanted else None)
+        for request, first in rows.items():
+            request.first_token_time = request.first_token_time or now
+            request.last_token_time = now
+            right = 0
+            if drafted := (span := queued.plan[request]).logits - 1:
+                right = agreeing(span.tokens[-drafted:], tokens[first : first + drafted])
+                self._scheduler.rewind(request, len(request.tokens) + right)
+                request.drafted += drafted
+            for row in range(first, first + right + 1):
+                if request.finish is None:
+                    request.accepted += row < first + right
+                    self._accept(request, tokens[row], sampled, row)
+
+    def _needs_tokens(self, queued: _Queued) -> bool:
+        """After guesses, or before them, the next step depends on which tokens are drawn."""
+        if self._speculator is None:
+            return False
+        guessed, running = any(span.logits > 1 for span in queued.plan.values()), self._scheduler.running
+        return guessed or (_all_generating(running) and self._speculator.is_tempted(running))
 
     def _run_ahead(self, rows: dict[Request, int], sampled: Sampled) -> _Queued | None:
         """Queue the next step, so that the device goes on while the host waits for these tokens."""
         blanks = []
         try:
             for request in rows:
-                if len(request.tokens) + 1 < request.max_length:
+                if request.room:
                     request.tokens.append(0)
                     blanks.append(request)
                 else:
@@ -170,7 +174,7 @@ class Engine:
         fed = {request: plan[request] for request in blanks if request in plan}
         return self._queue(fed | plan, sampled.only([rows[request] for request in fed]) if fed else None)
 
-    def _accept(self, request: Request, token: int | None, odds: Odds | None) -> None:
+    def _accept(self, request: Request, token: int | None, sampled: Sampled, row: int) -> None:
         guide = request.sampler.guide
         if token is None or (guide and not guide.advance(token)):
             problem = f"the logits at position {len(request.tokens) - 1} are NaN, infinite or all banned"
@@ -180,8 +184,9 @@ class Engine:
             )
             return
         request.tokens.append(token)
-        ended = token in self._end_tokens or (guide is not None and guide.complete)
+        ended = token in request.end_tokens or (guide is not None and guide.complete)
         full = len(request.tokens) >= request.max_length
+        odds = None if request.sampler.alternatives is None else sampled.odds(row)
         if request.answer.add(token, odds, ended or full):
             self._news[request] = None
         if (stopped := request.answer.stream.stopped) or ended or full:
@@ -197,11 +202,14 @@ class Engine:
         if request.scheduled:
             request.scheduled = False
             self._scheduler.remove(request)
+            if self._speculator:
+                self._speculator.forget(request)
 
     def _clock(self) -> float:
         """Seconds, standing still while kernels are compiled and recorded."""
-        return perf_counter() - self._runner.setup_seconds
+        drafter = self._speculator and self._speculator.model
+        return perf_counter() - self._runner.setup_seconds - (drafter.runner.setup_seconds if drafter else 0)
 
 
-_UNUSED = Draw(0, 0.0, 0, 1.0, 0.0)
-"""For a row whose request has finished since the step was queued."""
+def _all_generating(requests: list[Request]) -> bool:
+    return all(request.first_token_time for request in requests)

@@ -13,13 +13,16 @@ from weakref import WeakValueDictionary
 
 from puna.engine.answer import Answer
 from puna.engine.constraints import Guides
-from puna.engine.devices import open_backend
+from puna.engine.devices import gpu_index, open_backend
+from puna.engine.draft_model import DraftModel, check_vocabularies
 from puna.engine.generation import Generation
-from puna.engine.loop import Engine, Occupancy, Request
+from puna.engine.loop import Engine, Occupancy
+from puna.engine.request import Request
 from puna.engine.runner import Runner
 from puna.engine.sampling import Sampler
 from puna.engine.scheduler import MAX_SEQUENCES
 from puna.engine.settings import Constraint, Sampling, check_number
+from puna.engine.speculation import COSTS, Speculator
 from puna.errors import PunaError
 from puna.kernels.draws import MAX_ALTERNATIVES
 from puna.kernels.formats.cache import cache_type
@@ -43,6 +46,7 @@ class Model:
         runner: Runner,
         step_tokens: int,
         max_sequences: int = MAX_SEQUENCES,
+        speculator: Speculator | None = None,
     ) -> None:
         self.source = source
         self.tokenizer = tokenizer
@@ -51,7 +55,8 @@ class Model:
         self.context = runner.architecture.context
         """The length that the model was trained on."""
         self.device = f"{runner.backend.name} ({runner.backend.description})"
-        self._engine = Engine(runner, tokenizer.end_tokens, step_tokens, max_sequences)
+        self._engine = Engine(runner, step_tokens, max_sequences, speculator)
+        self._drafter = speculator and speculator.model
         self._generations: WeakValueDictionary[int, Generation] = WeakValueDictionary()
         self._guides = Guides(tokenizer)
         self._spell = [lru_cache(1 << 16)(partial(tokenizer.piece, special=shown)) for shown in (False, True)]
@@ -112,6 +117,7 @@ class Model:
             max_length=context if max_tokens is None else min(context, len(tokens) + max_tokens),
             shares_prefix=share_prefix,
             sampler=Sampler(sampling or Sampling(), self.source, self.tokenizer, guide, logprobs),
+            end_tokens=self.tokenizer.end_tokens,
             answer=Answer([stop] if isinstance(stop, str) else list(stop), self._spell[bool(special)]),
         )
         generation = self._generations[id(request)] = Generation(self._engine, request)
@@ -134,6 +140,8 @@ class Model:
 
     def close(self) -> None:
         """Give back the device's memory and threads."""
+        if self._drafter:
+            self._drafter.runner.close()
         self.runner.close()
 
     def __enter__(self) -> Self:
@@ -173,6 +181,10 @@ def load(
     value_type: str = "f16",
     max_sequences: int = MAX_SEQUENCES,
     cache_tokens: int | None = None,
+    quantize: str | None = None,
+    lookup: bool = False,
+    draft: str | os.PathLike[str] | ModelSource | None = None,
+    draft_tokens: int | None = None,
     prepare_chat: bool = False,
     notify: Callable[[str], None] = _log.warning,
 ) -> Model:
@@ -182,12 +194,19 @@ def load(
     computes. `key_type` and `value_type` are what the cache holds. `prepare_chat` compiles the chat template
     while the weights load, rather than at its first use. `notify` hears of slow or unexpected things, such as
     a GPU that cannot be used. `max_sequences` generate at once, and the cache grows to `cache_tokens`.
+    `quantize` names a type for float weights. `lookup` guesses tokens from the context, and a `draft` model
+    by writing ahead, at most `draft_tokens` at a time.
     """
     counts = {"step_tokens": step_tokens, "max_sequences": max_sequences, "cache_tokens": cache_tokens}
     for name, count in counts.items():
         if count is not None and count < 1:
             raise PunaError(f"{name} should be at least 1, not {count}")
+    if draft_tokens is not None:
+        check_number("the number of draft tokens", draft_tokens, 0, 64, whole=True)
     source = model if isinstance(model, ModelSource) else open_source(model, repo, offline)
+    if draft is not None:
+        draft = draft if isinstance(draft, ModelSource) else open_source(draft, None)
+        check_vocabularies(source, draft)
     architecture = describe(source).with_cache_types(cache_type(key_type), cache_type(value_type))
     with ThreadPoolExecutor(1) as background, ExitStack() as on_failure:
         tokenizer = background.submit(Tokenizer, source)
@@ -196,11 +215,26 @@ def load(
         )
         backend = open_backend(device, threads, notify)
         on_failure.callback(backend.close)
+        if quantize:
+            from puna.models.conversion import quantized
+
+            source = quantized(
+                source, quantize, None if backend.name == "CPU" else gpu_index(device), threads
+            )
         if backend.name == "CPU" and source.weight_bytes > backend.free_bytes():
             notify("the model is larger than the free memory, so each token will read part of it from disk")
         runner = Runner(load_decoder(source, architecture, backend), backend)
         runner.cache.most_tokens = cache_tokens
-        loaded = Model(source, tokenizer.result(), runner, step_tokens, max_sequences)
+        drafter = speculator = None
+        if draft is not None:
+            small = describe(draft).with_cache_types(cache_type(key_type), cache_type(value_type))
+            drafting = Runner(load_decoder(draft, small, backend), backend)
+            drafter = DraftModel(
+                drafting, step_tokens, draft.weight_bytes / source.weight_bytes, architecture.vocabulary
+            )
+        if lookup or drafter:
+            speculator = Speculator(COSTS.get(backend.name, COSTS["CPU"]), lookup, drafter, draft_tokens)
+        loaded = Model(source, tokenizer.result(), runner, step_tokens, max_sequences, speculator)
         if template.result():
             loaded.template = template.result()
         on_failure.pop_all()

@@ -1,0 +1,59 @@
+"""Guesses that a text goes on as it did the last time that it ended in the same way."""
+
+from collections.abc import Iterator
+from itertools import count
+
+_LONGEST = 32
+_FIRST_CHANCES = (0.0, 0.2, 0.35, 0.55, 0.75, 0.85, 0.9)
+"""That a match foretells the next token, by the bits in its length, until experience says otherwise."""
+_FADING = 0.95
+_SCORED = 16
+"""The most tokens to learn from, of those that came while nobody asked."""
+
+
+class Lookup:
+    """It scores each guess that it could have made, so learning that guesses fail costs no step anything."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+        self._text = _as_text(tokens)
+        self._hits, self._tries = [2 * chance for chance in _FIRST_CHANCES], [2.0] * len(_FIRST_CHANCES)
+        self._search()
+
+    def chances(self) -> Iterator[float]:
+        """For each guess in turn, that it is right if those before it are."""
+        self._catch_up()
+        for length in count(self._length) if self._length else ():
+            kind = min(length, _LONGEST).bit_length()
+            yield self._hits[kind] / self._tries[kind]
+
+    def guesses(self, most: int) -> list[int]:
+        """A match that runs into the end of the text is a cycle."""
+        following = self._tokens[self._next : self._next + most]
+        return (following * most)[:most]
+
+    def _catch_up(self) -> None:
+        if len(self._tokens) - len(self._text) > _SCORED:
+            self._text += _as_text(self._tokens[len(self._text) : -_SCORED])
+            self._search()
+        for character in _as_text(self._tokens[len(self._text) :]):
+            hit, kind = self._length and self._text[self._next] == character, self._length.bit_length()
+            self._hits[kind] = self._hits[kind] * _FADING + hit
+            self._tries[kind] = self._tries[kind] * _FADING + 1
+            self._text += character
+            if hit:
+                self._next, self._length = self._next + 1, min(self._length + 1, _LONGEST)
+            else:
+                self._search()
+
+    def _search(self) -> None:
+        """Find the longest end of the text that occurred before, and of its occurrences the latest."""
+        text, self._length, self._next = self._text, 0, len(self._text) - 1
+        while self._length < _LONGEST and (at := text.rfind(text[-self._length - 1 :], 0, self._next)) >= 0:
+            self._length += 1
+            self._next = at + self._length
+
+
+def _as_text(tokens: list[int]) -> str:
+    """A character a token, since nothing in Python searches as fast as a string does."""
+    return "".join([chr(token % 0x110000) for token in tokens])
