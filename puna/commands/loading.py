@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import typer
 
@@ -41,6 +41,10 @@ ValueType = Annotated[
 ]
 
 
+LOOKUP_KINDS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
+"""llama.cpp's ways to look up a draft. Each stands for puna's one."""
+
+
 @dataclass(frozen=True)
 class ModelFlags:
     TITLE: ClassVar = "Model"
@@ -70,6 +74,9 @@ class LoadFlags(ModelFlags):
     flash: Annotated[str, flag("-fa --flash-attn on|auto", "Flash attention, which is always on.")] = "auto"
     key_type: Annotated[str, flag("-ctk --cache-type-k TYPE", f"Of cached keys: {CACHE_HELP}")] = "f16"
     value_type: Annotated[str, flag("-ctv --cache-type-v TYPE", "Of cached values, likewise.")] = "f16"
+    quantize: Annotated[
+        str | None, flag("--quantize TYPE", "Quantize while loading: Q4_K_M, HQQ4 and so on.")
+    ] = None
     _always_so: Annotated[bool, flag("--no-warmup --mmap --no-mmap -kvu --kv-unified")] = False
 
     def __post_init__(self) -> None:
@@ -77,7 +84,9 @@ class LoadFlags(ModelFlags):
         check_attention(self.flash, self.key_type, self.value_type)
         gpu_layers(self.gpu_layers)
 
-    def load(self, source: "ModelSource | None" = None, *, chat: bool = False) -> "Model":
+    def load(
+        self, source: "ModelSource | None" = None, *, chat: bool = False, context: int | None = None
+    ) -> "Model":
         """`source` is what `open` gave, if it has been called. `chat` gets the template ready meanwhile."""
         return load_on(
             source or self.open(),
@@ -87,7 +96,77 @@ class LoadFlags(ModelFlags):
             min(self.batch, self.micro_batch),
             (self.key_type, self.value_type),
             chat,
+            **{
+                name: value
+                for name, value in (self.keywords() | {"context": context}).items()
+                if value is not None
+            },
         )
+
+    def keywords(self) -> dict[str, Any]:
+        """For `puna.load`."""
+        return {"quantize": self.quantize}
+
+
+@dataclass(frozen=True)
+class DraftFlags(LoadFlags):
+    """For commands that generate."""
+
+    TITLE: ClassVar = "Speculation"
+
+    kinds: Annotated[str | None, flag("--spec-type TYPES", "none, draft, or ngram-simple for lookup.")] = None
+    lookup: Annotated[bool, flag("--spec-default", "Draft by lookup in the context.")] = False
+    draft: Annotated[
+        Path | None, flag("-md --model-draft --spec-draft-model PATH", "A small model that drafts.")
+    ] = None
+    draft_repo: Annotated[
+        str | None, flag("-hfd -hfrd --hf-repo-draft --spec-draft-hf REPO", "The same, from Hugging Face.")
+    ] = None
+    draft_tokens: Annotated[
+        int | None,
+        flag("--draft --draft-n --draft-max --spec-draft-n-max N", "The most tokens in a draft.", min=0),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.draft and self.draft_repo:
+            raise PunaError("give the draft model once: with -md or -hfd")
+        for kind in self._kinds():
+            if kind not in ("none", "draft", "draft-simple", *LOOKUP_KINDS):
+                raise PunaError(f"--spec-type {kind} is not supported; give none, draft or ngram-simple")
+            if kind.startswith("draft") and not (self.draft or self.draft_repo):
+                raise PunaError(f"--spec-type {kind} needs a draft model: give -md or -hfd")
+
+    def keywords(self) -> dict[str, Any]:
+        if "none" in self._kinds() or self.draft_tokens == 0:
+            return super().keywords()
+        named = self.draft or self.draft_repo
+        return super().keywords() | {
+            "lookup": self.lookup or any(kind in LOOKUP_KINDS for kind in self._kinds()) or None,
+            "draft": open_named(self.draft, self.draft_repo, self.offline) if named else None,
+            "draft_tokens": self.draft_tokens,
+        }
+
+    def _kinds(self) -> list[str]:
+        return [] if self.kinds is None else self.kinds.split(",")
+
+
+@dataclass(frozen=True)
+class ParallelFlags(DraftFlags):
+    """For commands that answer many requests."""
+
+    TITLE: ClassVar = "Requests at once"
+
+    parallel: Annotated[
+        int, flag("-np --parallel N", "The most that generate together; -1 is 64.", min=-1)
+    ] = -1
+    cache_tokens: Annotated[
+        int | None, flag("--cache-tokens N", "The most tokens in the cache. Default: what fits.", min=1)
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        sequences = None if self.parallel < 0 else self.parallel
+        return super().keywords() | {"max_sequences": sequences, "cache_tokens": self.cache_tokens}
 
 
 def flash_attention(word: str) -> int:
@@ -159,6 +238,7 @@ def load_on(
     step_tokens: int,
     cache: tuple[str, str],
     chat: bool = False,
+    **keywords: Any,
 ) -> "Model":
     from puna.engine.model import load
 
@@ -171,6 +251,7 @@ def load_on(
         value_type=cache[1],
         prepare_chat=chat,
         notify=terminal.note,
+        **keywords,
     )
     terminal.note(f"{source.path.name} on {model.device}")
     return model

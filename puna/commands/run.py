@@ -51,7 +51,7 @@ class RunFlags(options.PromptFlags):
 
 def run(
     prompt: RunFlags,
-    load: loading.LoadFlags,
+    load: loading.DraftFlags,
     answer: AnswerFlags,
     chat: ChatFlags,
     sampling: SamplingFlags,

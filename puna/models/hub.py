@@ -81,7 +81,7 @@ def choose_files(repo: str, tag: str | None, offered: Sequence[str]) -> list[str
 
     weights = WEIGHTS if WEIGHTS in offered else INDEX
     if {"config.json", weights} <= set(offered):
-        from puna.models.conversion import FILE_TYPES
+        from puna.models.mixes import FILE_TYPES
 
         if not tag or tag.upper() in FILE_TYPES:
             wanted = _SETTINGS + (() if "tokenizer.json" in offered else _SENTENCEPIECE)

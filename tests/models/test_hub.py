@@ -43,7 +43,7 @@ def test_checkpoint_files_leave_out_other_copies_of_the_weights():
     [
         ("F16", ["m-BF16.gguf"], "has no F16; the choices are m-BF16.gguf"),
         ("Q8_0", ["a-Q8_0.gguf", "b-Q8_0.gguf"], "any of a-Q8_0.gguf, b-Q8_0.gguf"),
-        ("Q4_K_M", ["config.json", "model.safetensors"], "has no Q4_K_M; .* Q8_0, Q4_0"),
+        ("IQ2_S", ["config.json", "model.safetensors"], "has no IQ2_S; .* Q4_K_M"),
         (None, ["config.json", "pytorch_model.bin"], "only in pytorch_model.bin, a pickle"),
         (None, ["config.json", "qmodel.pt"], "only in qmodel.pt, a pickle"),
         (None, ["config.json"], "neither a GGUF nor a safetensors"),
