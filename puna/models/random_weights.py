@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
 from puna.models.architectures import outline, rotary
+from puna.models.mixes import favoured
 from puna.models.random_shapes import SHAPES, Settings, Shape
 from puna.models.source import ModelSource, Value
 from puna.models.vectors import decode
@@ -33,8 +34,8 @@ _FLOATS = ("ffn_gate_inp.weight", "ssm_conv1d.weight", "position_embd.weight")
 _FOR_ODD_WIDTHS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1"}
 
 
-def random_model(name: str) -> ModelSource:
-    """The model called random:SHAPE:TYPE."""
+def random_model(name: str, layers: int | None = None) -> ModelSource:
+    """The model called random:SHAPE:TYPE. With fewer `layers`, its vocabulary shrinks in proportion."""
     shape_name, _, mix = name.removeprefix("random:").partition(":")
     shape, mix = SHAPES.get(shape_name.lower()), mix.upper()
     if shape is None or mix not in MIXES:
@@ -42,6 +43,8 @@ def random_model(name: str) -> ModelSource:
             f"{name}: a random model is named random:SHAPE:TYPE, "
             f"with a shape from {', '.join(SHAPES)} and a type from {', '.join(MIXES)}"
         )
+    if layers and layers < shape.layers:
+        shape = shape._replace(layers=layers, vocabulary=shape.vocabulary * layers // shape.layers)
     return random_source(Path(name), shape, mix)
 
 
@@ -159,9 +162,7 @@ def _mixed_format(tensor: str, shape: Shape, mix: str) -> str:
     if tensor == ("token_embd.weight" if shape.tied else "output.weight"):
         return body if FORMATS[body].byte_count(256) >= 256 else "Q6_K"
     if mix != body and ("attn_v." in tensor or "ffn_down" in tensor):
-        layer, first, last = int(tensor.split(".")[1]), shape.layers // 8, 7 * shape.layers // 8
-        if not first <= layer < last or (layer - first) % 3 == 2:
-            return "Q6_K"
+        return "Q6_K" if favoured(int(tensor.split(".")[1]), shape.layers) else body
     return body
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from puna.kernels.cpu.activations import token_block
 from puna.kernels.cpu.builder import (
     F32,
+    I8,
     Builder,
     ByteRows,
     FloatRows,
@@ -30,6 +31,7 @@ SPAN_WORDS = 5
 
 _HISTORY = 3
 _EPSILON = 1e-6
+_UNROLLED = 4
 
 
 class Shape(NamedTuple):
@@ -98,10 +100,11 @@ def convolve(
     owners: Integers,
     zeros: Floats,
     tokens: Integers,
+    item_heads: Value,
 ) -> None:
-    """For a few tokens: one query and key head, and the value heads that use them."""
-    key_head, lanes = item % shape.key_heads, isa.lanes
-    with token_block(item // shape.key_heads, tokens) as token:
+    """For a few tokens: `item_heads` query and key heads, and the value heads that use them."""
+    first_head, lanes = item * item_heads % shape.key_heads, isa.lanes
+    with token_block(item * item_heads // shape.key_heads, tokens) as token:
         sequence, row = _Sequence.of(owners[token], spans, states), mixed[token]
         inputs = [sequence.input(shape, qkv, zeros, token - (_HISTORY - tap)) for tap in range(_HISTORY + 1)]
 
@@ -116,15 +119,18 @@ def convolve(
                 squares.store(y.fma(y, squares.load()))
             return squares.load().sum()
 
-        for first, scale in zip(shape.columns(key_head), (shape.key_size**-0.5, 1.0), strict=False):
-            factor = inverse_root(mix(first, shape.key_size) + _EPSILON) * scale
-            with b.loop(first, first + shape.key_size, lanes) as at:
-                row[at] = (row + at).load(lanes) * factor
-        with b.loop(key_head, shape.value_heads, shape.key_heads) as head:
-            _, _, value, pair = shape.columns(head)
-            mix(value, shape.value_size)
-            row[pair] = exp(decay[head] * softplus(rates[token][head + shape.value_heads] + step_bias[head]))
-            row[pair + 1] = activate("sigmoid", rates[token][head])
+        with b.loop(first_head, first_head + item_heads) as key_head:
+            for first, scale in zip(shape.columns(key_head), (shape.key_size**-0.5, 1.0), strict=False):
+                factor = inverse_root(mix(first, shape.key_size) + _EPSILON) * scale
+                with b.loop(first, first + shape.key_size, lanes) as at:
+                    row[at] = (row + at).load(lanes) * factor
+            with b.loop(key_head, shape.value_heads, shape.key_heads) as head:
+                _, _, value, pair = shape.columns(head)
+                mix(value, shape.value_size)
+                row[pair] = exp(
+                    decay[head] * softplus(rates[token][head + shape.value_heads] + step_bias[head])
+                )
+                row[pair + 1] = activate("sigmoid", rates[token][head])
 
 
 def remember(
@@ -185,9 +191,11 @@ def recur(
             decay, result = row[pair], b.variable(zero)
             change = ((row + value + column).load(strip) - recalled.load() * decay) * row[pair + 1]
             recalled.store(zero)
-            with b.loop(0, shape.key_size) as i:
-                (before + i + shape.key_size).prefetch()
-                state[i] = held = state[i].fma(decay, change * row[key + i])
-                result.store(held.fma(row[query + i], result.load()))
-                recalled.store(held.fma(next_row[key + i], recalled.load()))
+            with b.loop(0, shape.key_size, _UNROLLED) as top:
+                for i in (top + step for step in range(_UNROLLED)):
+                    state[i] = held = state[i].fma(decay, change * row[key + i])
+                    result.store(held.fma(row[query + i], result.load()))
+                    recalled.store(held.fma(next_row[key + i], recalled.load()))
+                for line in range(0, 4 * strip * _UNROLLED, LINE_BYTES):
+                    ((before + shape.key_size + top).view(I8) + line).prefetch()
             out[token][head * shape.value_size + column] = result.load()

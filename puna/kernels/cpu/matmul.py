@@ -30,6 +30,9 @@ from puna.kernels.operands import Activation
 RUN_WORDS = 3
 """A run of tokens: the first, the end, and which of the matrices in a stack of experts multiplies them."""
 
+_LINES_AHEAD = 32
+"""Of the next strip, to fetch during each tile of a sweep, when memory would otherwise be idle."""
+
 
 class Finish(IntEnum):
     """What becomes of a product p, once it has its bias and scale."""
@@ -155,9 +158,16 @@ def multiply(
     with b.loop(first_panel, (first_panel + apart).min(end_panel) if streamed else end_panel, step) as first:
         strip = Strip(isa, format, tile, weights, rows, blocks, first, apart)
         panels = strip.panels(scratch[thread] + 4 * tile.panels * tile.tokens * isa.lanes, mapped)
+        upcoming = b.variable(b.index(0))
         with b.loop(first_token, end_token, tile.tokens) as token:
             for row, panel in product(range(tile.tokens), range(tile.panels)):
                 (out[token + row] + strip.index(panel) * isa.lanes).prefetch()
+            if tile.method is not Method.STREAM and not mapped:
+                with b.loop(0, _LINES_AHEAD * LINE_BYTES, LINE_BYTES) as at:
+                    (weights[first + step] + upcoming.load() + at).prefetch()
+                upcoming.store(
+                    (upcoming.load() + _LINES_AHEAD * LINE_BYTES).min(weights.stride_bytes * tile.panels)
+                )
             inputs = Table(x[token], x.stride_bytes)
             if unit:
                 amx.multiply_tile(unit, sums, panels, inputs, blocks * format.block_weights)

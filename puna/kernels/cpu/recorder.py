@@ -161,7 +161,9 @@ class CpuRecorder:
             "tokens": self._live_rows(out),
         }
         kernel, blocks = self._compiler.kernel, ceil_div(out.count, TOKENS_PER_ITEM)
-        convolving = Call(kernel(delta_net.convolve, shape), blocks * net.key_heads, arguments)
+        # Whole rows are quicker to read, if there are enough to go round.
+        arguments["item_heads"] = item_heads = net.key_heads if blocks >= 2 * self._pool.threads else 1
+        convolving = Call(kernel(delta_net.convolve, shape), blocks * net.key_heads // item_heads, arguments)
         recurring = Call(kernel(delta_net.recur, shape), net.value_heads, arguments, self._sequences)
         remembering = Call(kernel(delta_net.remember, shape), 1, arguments, self._sequences)
         self._stages += [[convolving], [recurring, remembering]]
