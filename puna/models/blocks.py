@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from puna.kernels.backend import Recorder
 from puna.kernels.operands import (
-    PLAIN,
     Activation,
     Attention,
     DeltaNet,
@@ -71,7 +70,7 @@ class Linear(NamedTuple):
         if norm and norm.bias:
             ops.blend(rows["spare"], x, norm)
             x, norm = rows["spare"], None
-        ops.project(out, x, norm, self.matrix, *[self.epilogue][: self.epilogue != PLAIN])
+        ops.project(out, x, norm, self.matrix, self.epilogue)
         self._adapt(ops, rows, out, x, norm)
         return out
 
@@ -81,7 +80,7 @@ class Linear(NamedTuple):
                 out, self.project(ops, rows, rows["branch"], x), self.post_norm, add=True, scale=self.carry
             )
         else:
-            ops.accumulate(out, x, self.matrix, *[self.epilogue][: self.epilogue != PLAIN])
+            ops.accumulate(out, x, self.matrix, self.epilogue)
             self._adapt(ops, rows, out, x, None)
 
     def _adapt(self, ops: Recorder, rows: Activations, out: Rows, x: Rows, norm: Norm | None) -> None:
@@ -139,7 +138,7 @@ class Attending(NamedTuple):
             keys = attention.kv_heads * attention.head_size
             values = qkv.columns(qkv.width - keys, keys)
             ops.blend(values, values, self.value_norm)
-        ops.attend(mixed, qkv, attention, cache, *[self.head_norms][: bool(self.head_norms)])
+        ops.attend(mixed, qkv, attention, cache, self.head_norms)
         if self.gated:
             ops.blend(mixed, mixed, gate=Gate(projected.columns(0, mixed.width), "sigmoid"))
         return mixed

@@ -1,163 +1,144 @@
 """A Hugging Face checkpoint, presented with the names and the layout that a GGUF of it has."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from puna.kernels.formats import FORMATS, Tensor
+from puna.kernels.operands import Attention
+from puna.models.architectures import FAMILIES, Architecture, check_tensors, outline
+from puna.models.architectures.config import start_draft
+from puna.models.architectures.family import Draft, Family
 from puna.models.checkpoint_vocabulary import vocabulary_metadata
+from puna.models.rearranging import half_of, paired, reordered, stacked
 from puna.models.safetensors_file import read_json, read_safetensors, weight_names
+from puna.models.scaled_checkpoint import logical_tensors
 from puna.models.source import Fields, ModelSource, Value
+
+_BY_MODEL_TYPE = {model_type: family for family in FAMILIES.values() for model_type in family.model_types}
+_FIXED = {"rope_interleaved": False, "use_sliding_window": False, "is_causal": True}
+_NAMES = {
+    "embed_tokens": "token_embd",
+    "input_layernorm": "attn_norm",
+    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
+    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+    "mlp.gate": "ffn_gate_inp",
+    **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps.weight" for part in ("gate", "up", "down", "gate_up")},
+    "block_sparse_moe.gate": "ffn_gate_inp",
+    "block_sparse_moe.experts.w1": "ffn_gate_exps",
+    "block_sparse_moe.experts.w2": "ffn_down_exps",
+    "block_sparse_moe.experts.w3": "ffn_up_exps",
+    "norm": "output_norm",
+    "lm_head": "output",
+}
+_NAME = re.compile(r"(?:model\.|language_model\.|transformer\.)*(?:(?:layers|h)\.(\d+)\.)?(.*)", re.DOTALL)
+_EXPERT = re.compile(r"(.*experts)\.(\d{1,4})(\..*)\.weight")
+_NOT_WEIGHTS = re.compile(r".*rotary_emb\.inv_freq|attn\.(masked_)?bias")
+_NOT_TEXT = re.compile(r"(mtp|visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\..*")
+"""What other senses need, and the blocks that predict further tokens."""
 
 
 def read_checkpoint(folder: Path, name: str) -> ModelSource:
-    """Refuses whatever GGUF's llama architecture would compute differently from transformers."""
+    """Refuses whatever a GGUF would compute differently from transformers. No weight is read yet."""
     config = read_config(folder)
-    width, heads = config.integer("hidden_size", low=1), config.integer("num_attention_heads", low=1)
-    head_size = config.integer("head_dim", width // heads, low=2)
-    if head_size % 2:
-        raise config.error(f"heads of odd size, {head_size}, are not supported")
-    sizes = {
-        "block_count": config.integer("num_hidden_layers", low=1),
-        "context_length": _context_length(config),
-        "embedding_length": width,
-        "feed_forward_length": config.integer("intermediate_size", low=1),
-        "attention.head_count": heads,
-        "attention.head_count_kv": config.integer("num_key_value_heads", heads, low=1),
-        "attention.key_length": head_size,
-        "attention.value_length": head_size,
-        "rope.dimension_count": head_size,
-        "vocab_size": config.integer("vocab_size", low=1),
-    }
+    family = _BY_MODEL_TYPE[config.text("model_type")]
+    draft = start_draft(config, family)
     stored: dict[str, Tensor] = {}
     for file in weight_names(folder):
         stored |= read_safetensors(folder / file)
-    tensors = _rename(ModelSource(folder, {}, stored), sizes, config.flag("tie_word_embeddings", False))
-    rope, rope_tensors = _rope(config, head_size)
-    epsilon = {"attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6)}
+    spellings = _rename(ModelSource(folder, {}, logical_tensors(config, stored)), family, draft)
+    family.convert(draft)
+    if "ffn_gate_up_exps" not in family.traits.fused:
+        for block, both in draft.take("ffn_gate_up_exps.weight"):
+            for half, part in enumerate(("gate", "up")):
+                draft.tensors[f"{block}ffn_{part}_exps.weight"] = half_of(both, half, -2)
+
     metadata: dict[str, Value] = {
-        "general.architecture": "llama",
+        "general.architecture": family.name,
         "general.name": name,
-        **{f"llama.{key}": value for key, value in (sizes | epsilon | rope).items()},
-        **vocabulary_metadata(folder, config, sizes["vocab_size"]),
+        **{f"{family.name}.{key}": value for key, value in draft.metadata.items()},
+        **vocabulary_metadata(folder, config, config.integer("vocab_size")),
     }
-    return ModelSource(folder, metadata, _PairedRotation(rope_tensors | tensors, head_size))
+    source = ModelSource(folder, metadata, draft.tensors)
+    architecture = outline(source)
+    if architecture.tied and not config.flag("tie_word_embeddings", False):
+        raise source.error("tensor lm_head.weight is missing")
+    check_tensors(source, architecture, lambda name: spellings.get(name) or _usual_spelling(name, family))
+    if not family.traits.halves:
+        _pair_neighbours(draft, architecture)
+    return source
 
 
 def read_config(folder: Path) -> Fields:
-    config = Fields(folder / "config.json", read_json(folder / "config.json"))
-    if (family := config.text("model_type")) not in ("llama", "mistral"):
-        raise config.error(f"model_type {family!r} cannot be converted, only llama and mistral")
-    only = {
-        "quantization_config": None,
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "mlp_bias": False,
-        "rope_interleaved": False,
-        "partial_rotary_factor": 1,
-    }
-    for key, value in only.items():
-        if config.metadata.get(key) not in (None, value):
-            raise config.error(f"a checkpoint with this {key} cannot be converted")
-    return config
+    """The settings of the text model, under Llama's keys and with the family's defaults."""
+    outer = Fields(folder / "config.json", read_json(folder / "config.json"))
+    inner = outer.section("text_config")
+    for model_type in outer.text("model_type"), inner.text("model_type", outer.text("model_type")):
+        if model_type not in _BY_MODEL_TYPE:
+            raise outer.error(
+                f"model_type {model_type!r} cannot be converted, only {', '.join(_BY_MODEL_TYPE)}"
+            )
+    family = _BY_MODEL_TYPE[model_type]
+    settings: dict[str, Any] = {**family.config, **outer.metadata, **inner.metadata}
+    settings |= {key: settings[alias] for key, alias in family.aliases.items() if alias in settings}
+    activation = {} if family.traits.activation == "gelu" else {"hidden_act": "silu"}
+    for key, value in {**_FIXED, **activation, **family.fixed}.items():
+        if settings.get(key) not in (None, value):
+            raise outer.error(f"a checkpoint with this {key} cannot be converted")
+    return replace(outer, metadata=settings)
 
 
-def _context_length(config: Fields) -> int:
-    """Up to the length of its sliding window, a Mistral attends as Llama does."""
-    length = config.integer("max_position_embeddings", low=1)
-    if config.text("model_type") != "mistral":
-        return length
-    default = length if "sliding_window" in config.metadata else 4096  # null turns the window off
-    return min(length, config.integer("sliding_window", default, low=1))
+def _rename(stored: ModelSource, family: Family, draft: Draft) -> dict[str, str]:
+    """Adds the tensors to `draft`, and returns what each was called. Experts stored apart are stacked."""
+    names, spellings = {**_NAMES, **family.names}, {}
+    experts: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for spelling, tensor in stored.tensors.items():
+        layer, rest = _NAME.findall(spelling)[0]
+        if _NOT_WEIGHTS.fullmatch(rest) or (not layer and _NOT_TEXT.fullmatch(rest)):
+            continue
+        if expert := _EXPERT.fullmatch(rest):
+            name = names.get(expert[1] + expert[3], "").removesuffix(".weight")
+            name = name and f"{name}.weight"
+        else:
+            stem, _, kind = rest.rpartition(".")
+            name = names.get(rest) or (f"{names[stem]}.{kind}" if stem in names else "")
+        numeric = tensor.format.name in FORMATS or tensor.format.block_weights > 1
+        known = name and tensor.shape and (numeric or name.endswith((".blocks", ".scales")))
+        if not known or (name := f"blk.{layer}.{name}" if layer else name) in draft.tensors:
+            raise stored.error(f"tensor {spelling!r} has no place in the {family.name} architecture")
+        spellings[name] = spelling
+        if expert:
+            experts[name][int(expert[2])] = tensor
+        else:
+            draft.tensors[name] = tensor
+    for name, each in experts.items():
+        if sorted(each) != list(range(len(each))) or len({(t.format, t.shape) for t in each.values()}) > 1:
+            raise stored.error(f"some experts like {spellings[name]} are missing, or differ in type or shape")
+        draft.tensors[name] = stacked([each[index] for index in range(len(each))])
+    return spellings
 
 
-def _rope(config: Fields, head_size: int) -> tuple[dict[str, Value], dict[str, Tensor]]:
-    settings: Mapping[str, Any] = config.metadata
-    parameters = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if not isinstance(parameters, dict):
-        raise config.error("the RoPE parameters should be a JSON object")
-    rope = Fields(config.path, {"rope_theta": settings.get("rope_theta", 10_000)} | parameters)
-
-    def positive(key: str) -> float:
-        if (value := rope.number(key)) <= 0:
-            raise config.error(f"RoPE's {key} should be positive, not {value}")
-        return value
-
-    if rope.number("partial_rotary_factor", 1) != 1:
-        raise config.error("a checkpoint with this partial_rotary_factor cannot be converted")
-    base = positive("rope_theta")
-    metadata: dict[str, Value] = {"rope.freq_base": base}
-    match rope.text("rope_type", rope.text("type", "default")):
-        case "default":
-            return metadata, {}
-        case "linear":
-            return metadata | {"rope.scaling.type": "linear", "rope.scaling.factor": positive("factor")}, {}
-        case "llama3":
-            # Pairs that turn often within the original context keep their rate; those that turn seldom are
-            # slowed by the whole factor. GGUF stores what each frequency is divided by.
-            frequencies = base ** -(np.arange(0, head_size, 2) / head_size)
-            turns = positive("original_max_position_embeddings") * frequencies / (2 * np.pi)
-            kept = np.interp(turns, [positive("low_freq_factor"), positive("high_freq_factor")], [0, 1])
-            divisors = (1 / (kept + (1 - kept) / positive("factor"))).astype(np.float32)
-            tensor = Tensor(FORMATS["F32"], divisors.shape, divisors.view(np.uint8))
-            return metadata, {"rope_freqs.weight": tensor}
-        case other:
-            raise config.error(f"RoPE scaling of type {other!r} cannot be converted, only linear and llama3")
+def _usual_spelling(name: str, family: Family) -> str:
+    """Of a tensor that the checkpoint lacks."""
+    layer, rest = re.findall(r"(?:blk\.(\d+)\.)?(.*)", name)[0]
+    stem, _, kind = rest.rpartition(".")
+    spellings = {name: spelling for spelling, name in [*reversed(_NAMES.items()), *family.names.items()]}
+    rest = spellings.get(rest) or f"{spellings.get(stem, stem)}.{kind}"
+    return f"model.layers.{layer}.{rest}" if layer else f"model.{rest}"
 
 
-def _rename(stored: ModelSource, sizes: dict[str, int], tied: bool) -> dict[str, Tensor]:
-    width, hidden, vocabulary = sizes["embedding_length"], sizes["feed_forward_length"], sizes["vocab_size"]
-    queries = sizes["attention.head_count"] * sizes["attention.key_length"]
-    keys = sizes["attention.head_count_kv"] * sizes["attention.key_length"]
-    tensors = {}
-    unused = {name for name in stored.tensors if not name.endswith(".rotary_emb.inv_freq")}
-
-    def take(name: str, stored_name: str, *shape: int) -> None:
-        tensors[f"{name}.weight"] = stored.tensor(f"{stored_name}.weight", *shape)
-        unused.remove(f"{stored_name}.weight")
-
-    take("token_embd", "model.embed_tokens", vocabulary, width)
-    for index in range(sizes["block_count"]):
-        block, layer = f"blk.{index}", f"model.layers.{index}"
-        take(f"{block}.attn_norm", f"{layer}.input_layernorm", width)
-        take(f"{block}.attn_q", f"{layer}.self_attn.q_proj", queries, width)
-        take(f"{block}.attn_k", f"{layer}.self_attn.k_proj", keys, width)
-        take(f"{block}.attn_v", f"{layer}.self_attn.v_proj", keys, width)
-        take(f"{block}.attn_output", f"{layer}.self_attn.o_proj", width, queries)
-        take(f"{block}.ffn_norm", f"{layer}.post_attention_layernorm", width)
-        take(f"{block}.ffn_gate", f"{layer}.mlp.gate_proj", hidden, width)
-        take(f"{block}.ffn_up", f"{layer}.mlp.up_proj", hidden, width)
-        take(f"{block}.ffn_down", f"{layer}.mlp.down_proj", width, hidden)
-    take("output_norm", "model.norm", width)
-    if not tied or "lm_head.weight" in unused:
-        take("output", "lm_head", vocabulary, width)
-    if unused:
-        raise stored.error(f"tensor {min(unused)!r} has no place in the llama architecture")
-    return tensors
-
-
-class _PairedRotation(Mapping[str, Tensor]):
-    """transformers rotates element i of a head with i + size / 2, and GGUF's llama rotates 2i with 2i + 1.
-
-    The rows of Q and K are reordered as each is asked for, so that only one is in memory at a time.
-    """
-
-    def __init__(self, tensors: dict[str, Tensor], head_size: int) -> None:
-        self._tensors = tensors
-        self._head_size = head_size
-
-    def __getitem__(self, name: str) -> Tensor:
-        tensor = self._tensors[name]
-        if not name.endswith((".attn_q.weight", ".attn_k.weight")):
-            return tensor
-        halves = tensor.data.reshape(tensor.shape[0] // self._head_size, 2, self._head_size // 2, -1)
-        return replace(tensor, data=halves.swapaxes(1, 2).reshape(-1))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
+def _pair_neighbours(draft: Draft, architecture: Architecture) -> None:
+    """transformers turns element i of a head with i + size / 2, and these families' GGUFs 2i with 2i + 1."""
+    for index, layer in enumerate(architecture.layers):
+        assert isinstance(layer.mixer, Attention)
+        for part, heads in ("q", layer.mixer.heads), ("k", layer.mixer.kv_heads):
+            order = paired(heads, layer.mixer.head_size, layer.rotated)
+            for name in draft.tensors.keys() & {
+                f"blk.{index}.attn_{part}.{kind}" for kind in ("weight", "bias")
+            }:
+                draft.tensors[name] = reordered(draft.tensors[name], order)

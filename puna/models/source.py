@@ -48,6 +48,18 @@ class Fields:
             raise self._misfit(key, "a finite number that f32 can hold", value)
         return float(value)
 
+    def positive(self, key: str, default: float | None = None) -> float:
+        if (value := self.number(key, default)) <= 0:
+            raise self._misfit(key, "positive", value)
+        return value
+
+    def section(self, key: str) -> "Fields":
+        """A JSON object within this one, which is empty if it is absent."""
+        value: object = self.metadata.get(key) or {}
+        if not isinstance(value, dict):
+            raise self._misfit(key, "a JSON object", value)
+        return Fields(self.path, value)
+
     def flag(self, key: str, default: bool | None = None) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):

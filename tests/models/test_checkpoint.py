@@ -81,9 +81,9 @@ def test_mistrals_window_caps_the_context(read, config, length):
     [
         ({"model_type": "bert"}, "model_type 'bert'"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn'"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "'dynamic'"),
         ({"rope_theta": 0}, "rope_theta should be positive"),
         ({"hidden_size": "64"}, "config.json: hidden_size should be"),
         ({"num_hidden_layers": 2}, "model.layers.1.input_layernorm.weight is missing"),

@@ -47,8 +47,12 @@ class Traits:
     """RoPE is not scaled in layers with a window."""
     biases: tuple[str, ...] = ()
     """The matrices that must have one."""
-    fused: tuple[Literal["attn_qkv", "ffn_up"], ...] = ()
-    """Its files stack Q, K and V, or the gate and up."""
+    fused: tuple[Literal["attn_qkv", "ffn_up", "ffn_gate_up_exps"], ...] = ()
+    """Its files stack Q, K and V, or the gate and up of a dense block or of each expert."""
+
+    @property
+    def epsilon_key(self) -> str:
+        return f"attention.layer_norm{'' if self.layer_norm else '_rms'}_epsilon"
 
 
 class Recurrence(NamedTuple):
@@ -177,6 +181,10 @@ class Architecture:
             ):
                 yield f"{block}{stem}.bias", shape[:-1]
 
+    def _fuses(self, block: str, whole: str, part: str) -> bool:
+        usual = whole in self.traits.fused and f"{block}{part}.weight" not in self.present
+        return usual or f"{block}{whole}.weight" in self.present
+
     def _mixer_shapes(self, block: str, layer: Layer) -> Shapes:
         traits, mixer, width, mixed = self.traits, layer.mixer, self.width, layer.mixed_width
         shapes: Shapes = {"attn_norm": (width,)}
@@ -193,8 +201,8 @@ class Architecture:
                 "ssm_out": (width, mixed),
             }
         queries, keys = mixed * (1 + traits.gated_attention), mixer.kv_heads * mixer.head_size
-        has = {part for part in ("q", "k", "v", "qkv") if f"{block}attn_{part}.weight" in self.present}
-        if "qkv" in has or ("attn_qkv" in traits.fused and "q" not in has):
+        has = {part for part in "qkv" if f"{block}attn_{part}.weight" in self.present}
+        if self._fuses(block, "attn_qkv", "attn_q"):
             shapes["attn_qkv"] = (queries + 2 * keys, width)
         else:
             shapes["attn_q"] = (queries, width)
@@ -221,7 +229,7 @@ class Architecture:
         if layer.mixture:
             count, _, hidden = layer.mixture
             shapes |= {"ffn_gate_inp": (count, width), "ffn_down_exps": (count, width, hidden)}
-            if f"{block}ffn_gate_up_exps.weight" in self.present:
+            if self._fuses(block, "ffn_gate_up_exps", "ffn_up_exps"):
                 shapes["ffn_gate_up_exps"] = (count, 2 * hidden, width)
             else:
                 shapes |= dict.fromkeys(["ffn_gate_exps", "ffn_up_exps"], (count, hidden, width))

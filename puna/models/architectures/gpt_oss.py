@@ -1,7 +1,14 @@
 """gpt-oss: experts with biases and a clamped activation, and attention with sinks."""
 
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from puna.kernels.formats import FORMATS, Tensor
 from puna.models.architectures.architecture import Traits
-from puna.models.architectures.family import Family
+from puna.models.architectures.family import Draft, Family
+from puna.models.rearranging import half_of, transposed
 
 _TRAITS = Traits(
     halves=True,
@@ -21,5 +28,64 @@ _TRAITS = Traits(
         "ffn_down_exps",
     ),
 )
-# Its YaRN ramp does not begin and end on whole pairs, though published files do not say so.
-FAMILIES = [Family("gpt-oss", _TRAITS, {"rope.scaling.yarn_truncate": False})]
+
+
+def convert(draft: Draft) -> None:
+    """A checkpoint's experts are transposed floats, or MXFP4. The rows of their gate and up alternate."""
+    draft.metadata["expert_feed_forward_length"] = draft.config.integer("intermediate_size")
+    draft.change("_exps.weight", transposed)
+    for name, codes in draft.take(".blocks"):
+        scales = draft.tensors.pop(f"{name}.scales", None)
+        if (
+            not scales
+            or codes.shape != (*scales.shape, 16)
+            or {codes.format.name, scales.format.name} != {"U8"}
+        ):
+            raise draft.config.error(f"the blocks and the scales of {name} do not make an MXFP4 tensor")
+        shape = (*scales.shape[:-1], 32 * scales.shape[-1])
+        draft.tensors[f"{name}.weight"] = Tensor(FORMATS["MXFP4"], shape, partial(_blocks, codes, scales))
+    for kind, axis in ("weight", -2), ("bias", -1):
+        for block, both in draft.take(f"ffn_gate_up_exps.{kind}"):
+            for half, part in enumerate(("gate", "up")):
+                draft.tensors[f"{block}ffn_{part}_exps.{kind}"] = half_of(both, half, axis, alternating=True)
+
+
+def _blocks(codes: Tensor, scales: Tensor) -> NDArray[np.uint8]:
+    """A checkpoint's byte holds two neighbours, and a GGUF's holds weights i and i + 16."""
+    first, second = codes.data.reshape(-1, 2, 8).swapaxes(0, 1)
+    blocks = np.empty((len(first), 17), np.uint8)
+    blocks[:, 0] = scales.data
+    blocks[:, 1::2] = first & 15 | second << 4
+    blocks[:, 2::2] = first >> 4 | second & 240
+    return blocks.reshape(-1)
+
+
+_YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
+FAMILIES = [
+    Family(
+        "gpt-oss",
+        ("gpt_oss",),
+        _TRAITS,
+        # Its YaRN ramp does not begin and end on whole pairs, though published files do not say so.
+        {"rope.scaling.yarn_truncate": False},
+        config={
+            "head_dim": 64,
+            "sliding_window": 128,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 150_000,
+            "rope_parameters": _YARN,
+        },
+        fixed={"swiglu_limit": 7, "swiglu_alpha": 1.702},
+        names={
+            "post_attention_layernorm": "post_attention_norm",
+            "self_attn.sinks": "attn_sinks.weight",
+            "mlp.router": "ffn_gate_inp",
+            **{
+                f"mlp.experts.{part}_proj_{kind}": f"ffn_{part}_exps.{kind}"
+                for part in ("gate_up", "down")
+                for kind in ("bias", "blocks", "scales")
+            },
+        },
+        convert=convert,
+    )
+]

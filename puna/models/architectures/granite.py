@@ -1,10 +1,10 @@
-"""Granite 3 and the dense Granite 4, which scale embeddings, scores, residuals and logits."""
+"""Granite, which scales embeddings, scores, residuals and logits."""
 
 from dataclasses import replace
 
 from puna.models.architectures import rotary
 from puna.models.architectures.architecture import Architecture
-from puna.models.architectures.family import Family
+from puna.models.architectures.family import Draft, Family
 from puna.models.source import ModelSource
 
 
@@ -19,4 +19,14 @@ def refine(model: ModelSource, architecture: Architecture) -> Architecture:
     )
 
 
-FAMILIES = [Family("granite", refine=refine)]
+def convert(draft: Draft) -> None:
+    for key, name in {
+        "attention.scale": "attention_multiplier",
+        "embedding_scale": "embedding_multiplier",
+        "residual_scale": "residual_multiplier",
+        "logit_scale": "logits_scaling",
+    }.items():
+        draft.metadata[key] = draft.config.positive(name, 1)
+
+
+FAMILIES = [Family("granite", ("granite",), refine=refine, convert=convert)]

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from puna.models.architectures import rotary
+from puna.models.architectures import llama, rotary
 from puna.models.architectures.architecture import Architecture
-from puna.models.architectures.family import Family
+from puna.models.architectures.config import rope_settings
+from puna.models.architectures.family import Draft, Family
 from puna.models.source import ModelSource
 
 
@@ -15,4 +16,19 @@ def refine(model: ModelSource, architecture: Architecture) -> Architecture:
     )
 
 
-FAMILIES = [Family("mistral3", refine=refine)]
+def convert(draft: Draft) -> None:
+    llama.convert(draft)
+    rope = rope_settings(draft.config)
+    draft.metadata["attention.temperature_scale"] = rope.number("llama_4_scaling_beta")
+    draft.metadata[rotary.ORIGINAL] = rope.integer("original_max_position_embeddings", low=1)
+
+
+FAMILIES = [
+    Family(
+        "mistral3",
+        ("ministral3", "mistral3"),
+        refine=refine,
+        config={"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+        convert=convert,
+    )
+]

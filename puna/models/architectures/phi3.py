@@ -13,4 +13,13 @@ def refine(model: ModelSource, architecture: Architecture) -> Architecture:
     return architecture.changed(lambda _, mixer: replace(mixer, window=0)) if wide else architecture
 
 
-FAMILIES = [Family("phi3", Traits(halves=True, window_period=0, fused=("attn_qkv", "ffn_up")), refine=refine)]
+FAMILIES = [
+    Family(
+        "phi3",
+        ("phi3",),
+        Traits(halves=True, window_period=0, fused=("attn_qkv", "ffn_up")),
+        refine=refine,
+        config={"rms_norm_eps": 1e-5, "partial_rotary_factor": 1, "original_max_position_embeddings": 4096},
+        names={"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"},
+    )
+]

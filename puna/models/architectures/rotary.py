@@ -67,8 +67,7 @@ def _yarn_shares(model: ModelSource, dimensions: int, base: float) -> NDArray[np
     """From 0 for pairs that turn often within the original context, to 1 for those that turn seldom."""
 
     def pair_with(key: str, default: float) -> float:
-        if (turns := model.number(f"rope.scaling.{key}", default)) <= 0:
-            raise model.error(f"{model.prefix}rope.scaling.{key} should be positive")
+        turns = model.positive(f"rope.scaling.{key}", default)
         return dimensions / 2 * log(original_context(model) / (2 * pi * turns), base)
 
     first, last = pair_with("yarn_beta_fast", 32), pair_with("yarn_beta_slow", 1)

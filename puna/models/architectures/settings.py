@@ -39,7 +39,7 @@ def read_settings(model: ModelSource, traits: Traits, vocabulary: int) -> Archit
         width=width,
         vocabulary=vocabulary,
         context=model.integer("context_length", low=1),
-        epsilon=model.number(f"attention.layer_norm{'' if traits.layer_norm else '_rms'}_epsilon"),
+        epsilon=model.number(traits.epsilon_key),
         present=frozenset(model.tensors),
         absorbed=frozenset([*divisors, *(name for name in model.tensors if name.startswith(drafting))]),
         softcap=model.number("final_logit_softcapping", 0.0),
