@@ -8,7 +8,8 @@ grows with its size:
    line to those levels by least squares. Keep the best, then round and fit again `refits` times.
 2. Store the block's unit, which for a block of one group is that group's line.
 3. Otherwise a group's scale and minimum are whole multiples of the block's units: try the `factors` within
-   `reach` of the nearest, and keep those with the least error.
+   `reach` of the nearest, and keep those with the least error. Then fit the units to them by least squares,
+   and take steps 2 and 3 once more.
 """
 
 from collections.abc import Iterable
@@ -18,7 +19,7 @@ from itertools import product
 
 from puna.kernels.formats import FORMATS, Format, lookup_table
 
-FLAT_EMPHASIS = 0.5
+FLAT_EMPHASIS = 1.5
 """A weight's emphasis is its size plus this share of the largest size in its group."""
 DAMPING = 1e-5
 """Keeps a fit from dividing by rounding errors when one weight outweighs all others."""
@@ -36,22 +37,30 @@ class Part(IntEnum):
 
 Bit = tuple[Part, int, int]
 """A kind of number, which one of them, and which of its bits."""
+Starts = tuple[tuple[float, float], ...]
 
 
 @dataclass(frozen=True)
 class Scheme:
-    format: Format
-    layout: tuple[Bit, ...]
-    """The block's bits, in order."""
+    name: str
     levels: tuple[int, int]
     """The lowest and the highest. All between are levels too, unless the format has a table."""
-    starts: tuple[tuple[float, float], ...]
+    starts: Starts
     """The levels for a group's least and greatest weight. With no minimum: for its largest, and for zero."""
     refits: int = 0
     factors: tuple[int, int] = (1, 1)
     reach: int = 0
     quick: int = 0
     """Without importances, only so many starts are tried, and nothing is refitted. 0 stands for no limit."""
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.name]
+
+    @property
+    def layout(self) -> list[Bit]:
+        """The block's bits, in order."""
+        return _LAYOUTS[self.name]
 
     @property
     def groups(self) -> int:
@@ -64,8 +73,8 @@ class Scheme:
 
     @property
     def power_of_two(self) -> bool:
-        """The scale is the first start's, rounded down to a power of two. Nothing is fitted."""
-        return self.format.name == "MXFP4"
+        """Each start's scale is rounded down to a power of two, and nothing is fitted."""
+        return self.name == "MXFP4"
 
     @property
     def table(self) -> list[tuple[int, int]]:
@@ -73,7 +82,7 @@ class Scheme:
         levels = lookup_table(self.format.table).tolist() if self.format.table else []
         return [(level, levels.index(level)) for level in sorted(set(levels))]
 
-    def effort(self, weighted: bool) -> tuple[tuple[tuple[float, float], ...], int]:
+    def effort(self, weighted: bool) -> tuple[Starts, int]:
         """The starts and the number of refits."""
         return (self.starts[: self.quick], 0) if self.quick and not weighted else (self.starts, self.refits)
 
@@ -106,18 +115,18 @@ def _paired_nibbles(groups: range) -> list[Bit]:
     return [bit for group in groups for part in _BOTH for bit in _bits(part, [group], 0, 4)]
 
 
-def _peaks(*levels: float) -> tuple[tuple[float, float], ...]:
-    return tuple((level, 0.0) for level in levels)
+def _peaks(*levels: float) -> Starts:
+    return tuple((level, 0.0) for level in dict.fromkeys(levels))
 
 
-def _spans(top: int, *overhangs: float) -> tuple[tuple[float, float], ...]:
+def _ladder(first: float, step: float, count: int) -> list[float]:
+    return [round(first + step * index, 3) for index in range(count)]
+
+
+def _spans(top: int, *overhangs: float) -> Starts:
     """Every pair of overhangs beyond the lowest and the highest level, the equal pairs first."""
     pairs = sorted(product(overhangs, repeat=2), key=lambda pair: pair[0] != pair[1])
     return tuple((-under, top + over) for under, over in pairs)
-
-
-def _scheme(name: str, layout: list[Bit], *terms: object, **more: object) -> tuple[str, Scheme]:
-    return name, Scheme(FORMATS[name], tuple(layout), *terms, **more)  # type: ignore[arg-type]
 
 
 _BOTH = Part.FACTOR, Part.MINIMUM_FACTOR
@@ -126,96 +135,65 @@ _NIBBLES, _FIFTH_BITS = _codes(32, 0, 4, 16), _codes(32, 4, 1, 1)
 _SIX_BIT_FACTORS = [
     bit for part in _BOTH for g in range(4) for bit in _bits(part, [g], 0, 6) + _bits(part, [g + 4], 4, 2)
 ] + _paired_nibbles(range(4, 8))
-_IQ4_STARTS = _peaks(*range(-127, -100, 5), -133, -140, *range(113, 90, -5), 119, 126)
+_IQ4_PEAKS = _peaks(*_ladder(-127, 5, 6), -133, -140, *_ladder(113, -5, 5), 119, 126)
+_WIDE = 0, 0.4, -0.4, 0.8, -0.8
 
-SCHEMES = dict(
-    (
-        _scheme(
-            "Q4_0",
-            _UNIT + _NIBBLES,
-            (-8, 7),
-            _peaks(-8, -7.4, -8.5, -7, -7.7, -8.25, -9, -6.6, 7, 7.4, 6.6),
-            refits=1,
-            quick=4,
+_LAYOUTS = {
+    "Q4_0": _UNIT + _NIBBLES,
+    "Q4_1": _UNITS + _NIBBLES,
+    "Q5_0": _UNIT + _FIFTH_BITS + _NIBBLES,
+    "Q5_1": _UNITS + _FIFTH_BITS + _NIBBLES,
+    "Q8_0": _UNIT + _codes(32, 0, 8, 1),
+    "Q2_K": _paired_nibbles(range(16)) + _codes(256, 0, 2, 32) + _UNITS,
+    "Q3_K": _codes(256, 2, 1, 32)
+    + _codes(256, 0, 2, 32)
+    + _factors(16, 0, 4, 8)
+    + _factors(16, 4, 2, 4)
+    + _UNIT,
+    "Q4_K": _UNITS + _SIX_BIT_FACTORS + _codes(256, 0, 4, 32),
+    "Q5_K": _UNITS + _SIX_BIT_FACTORS + _codes(256, 4, 1, 32) + _codes(256, 0, 4, 32),
+    "Q6_K": _codes(256, 0, 4, 64) + _codes(256, 4, 2, 32) + _factors(16, 0, 8, 1) + _UNIT,
+    "IQ4_NL": _UNIT + _NIBBLES,
+    "IQ4_XS": _UNIT + _factors(8, 4, 2, 1) + _factors(8, 0, 4, 1) + _codes(256, 0, 4, 16),
+    "MXFP4": _UNIT[:8] + _NIBBLES,
+}
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme("Q4_0", (-8, 7), _peaks(-8, -7.4, -8.5, -7, *_ladder(-9, 0.2, 14), 7, 7.4, 6.6), 1, quick=4),
+        Scheme(
+            "Q5_0", (-16, 15), _peaks(-16, -15.4, -16.5, -15, *_ladder(-17, 0.25, 14), 15, 15.4), 1, quick=4
         ),
-        _scheme("Q4_1", _UNITS + _NIBBLES, (0, 15), _spans(15, 0, 0.4, -0.4, 0.8), refits=2, quick=2),
-        _scheme(
-            "Q5_0",
-            _UNIT + _FIFTH_BITS + _NIBBLES,
-            (-16, 15),
-            _peaks(-16, -15.4, -16.5, -15, -15.7, -16.25, -14.5, -14, 15, 15.4, 14.6),
-            refits=1,
-            quick=4,
-        ),
-        _scheme(
-            "Q5_1",
-            _UNITS + _FIFTH_BITS + _NIBBLES,
-            (0, 31),
-            _spans(31, 0, 0.4, -0.4, -0.8),
-            refits=2,
-            quick=3,
-        ),
+        Scheme("Q4_1", (0, 15), _spans(15, *_WIDE), 2, quick=2),
+        Scheme("Q5_1", (0, 31), _spans(31, *_WIDE), 2, quick=3),
         # Without -128, whose magnitude other engines' kernels cannot hold in a signed byte.
-        _scheme("Q8_0", _UNIT + _codes(32, 0, 8, 1), (-127, 127), _peaks(127, 126, 125)),
-        _scheme(
-            "Q2_K",
-            _paired_nibbles(range(16)) + _codes(256, 0, 2, 32) + _UNITS,
-            (0, 3),
-            _spans(3, 0, 0.3, -0.3, 0.7),
-            refits=1,
-            factors=(0, 15),
-            reach=1,
-        ),
-        _scheme(
+        Scheme("Q8_0", (-127, 127), _peaks(127, 126, 125)),
+        Scheme("Q2_K", (0, 3), _spans(3, 0, 0.3, -0.3, 0.7), 1, factors=(0, 15), reach=1),
+        Scheme(
             "Q3_K",
-            _codes(256, 2, 1, 32)
-            + _codes(256, 0, 2, 32)
-            + _factors(16, 0, 4, 8)
-            + _factors(16, 4, 2, 4)
-            + _UNIT,
             (-4, 3),
-            _peaks(-4, -3.6, -4.4, -3.2, -4.9, -2.8, 3, 3.4, 3.8),
-            refits=1,
-            factors=(-32, 31),
-            reach=1,
-        ),
-        _scheme(
-            "Q4_K",
-            _UNITS + _SIX_BIT_FACTORS + _codes(256, 0, 4, 32),
-            (0, 15),
-            _spans(15, 0, 0.4, -0.4, 0.8, -0.8),
-            refits=2,
-            factors=(0, 63),
-            reach=1,
-        ),
-        _scheme(
-            "Q5_K",
-            _UNITS + _SIX_BIT_FACTORS + _codes(256, 4, 1, 32) + _codes(256, 0, 4, 32),
-            (0, 31),
-            _spans(31, 0, 0.4, -0.4, 0.8, -0.8),
-            refits=2,
-            factors=(0, 63),
-            reach=1,
-        ),
-        _scheme(
-            "Q6_K",
-            _codes(256, 0, 4, 64) + _codes(256, 4, 2, 32) + _factors(16, 0, 8, 1) + _UNIT,
+            _peaks(
+                -4, -3.6, -4.4, -3.2, -4.9, -2.8, 3, 3.4, 3.8, *_ladder(-5.6, 0.2, 17), *_ladder(2.2, 0.4, 7)
+            ),
+            1,
             (-32, 31),
-            _peaks(*(-32.5 + step / 2 for step in range(12))),
-            refits=1,
-            factors=(-128, 127),
-            reach=2,
+            1,
+            quick=9,
         ),
-        _scheme("IQ4_NL", _UNIT + _NIBBLES, (-127, 113), _IQ4_STARTS, refits=2),
-        _scheme(
-            "IQ4_XS",
-            _UNIT + _factors(8, 4, 2, 1) + _factors(8, 0, 4, 1) + _codes(256, 0, 4, 16),
-            (-127, 113),
-            _IQ4_STARTS,
-            refits=2,
-            factors=(-32, 31),
-            reach=1,
+        Scheme("Q4_K", (0, 15), _spans(15, *_WIDE), 2, factors=(0, 63), reach=1),
+        Scheme("Q5_K", (0, 31), _spans(31, *_WIDE), 2, factors=(0, 63), reach=1),
+        Scheme(
+            "Q6_K",
+            (-32, 31),
+            _peaks(*_ladder(-32.5, 0.5, 12), *_ladder(-33, -1.5, 4), *_ladder(-26, 1.5, 4)),
+            1,
+            (-128, 127),
+            2,
+            quick=12,
         ),
-        _scheme("MXFP4", _UNIT[:8] + _NIBBLES, (-12, 12), _peaks(7, 8, 4), quick=1),
+        Scheme("IQ4_NL", (-127, 113), _IQ4_PEAKS, 2),
+        Scheme("IQ4_XS", (-127, 113), _IQ4_PEAKS, 2, factors=(-32, 31), reach=1),
+        Scheme("MXFP4", (-12, 12), _peaks(7, 8, 4), quick=1),
     )
-)
+}
