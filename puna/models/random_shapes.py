@@ -65,6 +65,7 @@ _GEMMA4: Settings = {
     "attention.value_length_swa": 256,
     "embedding_length_per_layer_input": 0,
 }
+_GEMMA4_MOE: Settings = {**_GEMMA4, **_experts(128, 8, 704), "attention.head_count_kv": (*[8] * 5, 2)}
 _GPT_OSS = _experts(32, 4, 2880) | _yarn(32.0, 4096) | {"attention.sliding_window": 128}
 _QWEN35_MOE = _delta_net(32) | _experts(256, 8, 512) | {"expert_shared_feed_forward_length": 512}
 
@@ -88,6 +89,7 @@ SHAPES = {
     "gemma2-9b": Shape(42, 3584, 14336, 16, 8, 256, 256000, True, "gemma2"),
     "gemma3-12b": Shape(48, 3840, 15360, 16, 8, 256, 262208, True, "gemma3", _GEMMA3),
     "gemma4-31b": Shape(60, 5376, 21504, 32, 4, 512, 262144, True, "gemma4", _GEMMA4),
+    "gemma4-26b-a4b": Shape(30, 2816, 2112, 16, 2, 512, 262144, True, "gemma4", _GEMMA4_MOE),
     "gpt2-124m": Shape(12, 768, 3072, 12, 12, 64, 50257, True, "gpt2", _GPT2),
     "gpt-oss-20b": Shape(24, 2880, 2880, 64, 8, 64, 201088, False, "gpt-oss", _GPT_OSS),
 }

@@ -56,15 +56,15 @@ def random_source(path: Path, shape: Shape, mix: str) -> ModelSource:
     if not shape.tied:
         shapes["output.weight"] = shapes["token_embd.weight"]
     tensors = {}
-    if shape.family == "gemma4":  # without a window, a quarter of a head turns, and the keys serve as values
+    for layer in range(5, shape.layers, 6) if shape.family == "gemma4" else ():
+        # Without a window, a quarter of a head turns, and the keys serve as values.
         tensors[rotary.DIVISORS] = _floats(np.repeat([1, 1e30, 1e30, 1e30], shape.head_size // 8))
-        for layer in range(5, shape.layers, 6):
-            del shapes[f"blk.{layer}.attn_v.weight"]
+        del shapes[f"blk.{layer}.attn_v.weight"]
     groups: dict[tuple[str, float], dict[str, tuple[int, ...]]] = defaultdict(dict)
     for name, dimensions in shapes.items():
         if name.endswith("ssm_a"):
             tensors[name] = _floats(-np.geomspace(0.01, 10, dimensions[0]))
-        elif "norm.weight" in name:
+        elif ("norm" in name and name.endswith(".weight")) or name.endswith(".scale"):
             tensors[name] = _floats(np.ones(dimensions))
         else:
             deviation = (

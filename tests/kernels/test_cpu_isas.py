@@ -8,19 +8,26 @@ import numpy as np
 import pytest
 
 from puna.errors import PunaError
+from puna.kernels.cpu import delta_net
 from puna.kernels.cpu.activations import prepare
 from puna.kernels.cpu.attention import Heads, append, attend
 from puna.kernels.cpu.backend import CpuBackend
+from puna.kernels.cpu.blend import Recipe, blend
 from puna.kernels.cpu.builder import F32, I16, I32, FloatRows, Table
 from puna.kernels.cpu.compiler import Compiler, build_object, host_features
 from puna.kernels.cpu.elementary import exp2, log
+from puna.kernels.cpu.experts import choose
 from puna.kernels.cpu.isa import ISAS, MatrixUnit, choose_isa
 from puna.kernels.cpu.matmul import multiply
 from puna.kernels.cpu.pool import work
 from puna.kernels.cpu.tiles import choose_tile
 from puna.kernels.formats import FORMATS, Tensor
+from tests.kernels import test_blend
+from tests.kernels.harness import Stage
 from tests.kernels.oracle import random_tensor, weights
 from tests.kernels.test_attention import Layer, geometry
+from tests.kernels.test_delta_net import Net
+from tests.kernels.test_experts import Mixture, Shape
 from tests.kernels.test_matmul import Product, check, make
 
 
@@ -124,6 +131,16 @@ def test_attention(forced):
         layer.check(a=count)
 
 
+def test_blend_experts_and_delta_net(forced):
+    test_blend.check(Stage(forced, 9), **test_blend.CASES["all"])
+    experts = Mixture(forced, Shape(8, 2, 64, 32, ("Q4_0",) * 3, "clamped", biased=True), 80)
+    runs = np.repeat(range(1, 8), [1, 2, 5, 11, 20, 33, 8])  # one for each list; all use expert 0 too
+    experts.check(np.eye(8)[runs] + np.eye(8)[0])
+    net = Net(forced)
+    net.check((9, None, 0), (1, None, 1))
+    net.check((2, 0, 1))
+
+
 def test_every_half_converts_to_float(forced):
     halves = np.arange(1 << 16, dtype=np.uint16)
     tensor = Tensor(FORMATS["F16"], (256, 256), halves.view(np.uint8))
@@ -183,6 +200,9 @@ def test_kernels_compile_for_other_machines(triple, name):
         (multiply, format, tile, False),
         (multiply, grid, choose_tile(isa, grid, 1), False),
         (append, heads),
+        (blend, Recipe(1e-5, True, "gelu", False, True)),
+        (choose, 4),
+        (delta_net.recur, delta_net.Shape(2, 4, 32, 32)),
         (attend, heads, 0.125, 6),
     ]:
         assert b"the_kernel" in build_object(triple, isa, "the_kernel", *kernel)

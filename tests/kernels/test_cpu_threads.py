@@ -1,6 +1,7 @@
 import _thread
 import threading
 import time
+from contextlib import closing
 from itertools import pairwise
 
 import numpy as np
@@ -14,8 +15,8 @@ from puna.kernels.cpu.compiler import Compiler
 from puna.kernels.cpu.isa import ISAS
 from puna.kernels.cpu.pool import Call, Pool, Program
 from puna.kernels.step import PAGE_TOKENS, Span, StepShape
-from tests.kernels.harness import same_bits
-from tests.kernels.oracle import random_rows
+from tests.kernels.harness import Stage, same_bits
+from tests.kernels.oracle import random_rows, random_tensor
 from tests.kernels.test_attention import Layer, geometry
 from tests.kernels.test_matmul import make
 
@@ -55,6 +56,16 @@ def test_each_item_runs_once_and_after_the_stage_before(compiler, pool, stages_a
         cells[:] = 0
         pool.run(program, stages_at_once)
         assert (cells == np.arange(200)[:, None]).all()
+
+
+def test_the_calls_of_a_stage_agree_on_each_threads_scratch():
+    with closing(CpuBackend(threads=3)) as backend:
+        stage = Stage(backend, 17)
+        matrix = backend.load_matrix([random_tensor(name, 16, 512) for name in ("Q4_K", "Q8_0", "F16")])
+        stage.ops.project(stage.empty(48), stage.empty(512), None, matrix)
+        calls = stage.ops._stages[-1]
+    assert len({call.kernel for call in calls}) == 3
+    assert len({call.arguments["scratch"].strides for call in calls}) == 1
 
 
 def cpu_seconds_in_a_nap():

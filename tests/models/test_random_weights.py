@@ -49,10 +49,10 @@ def test_a_shape_has_as_many_weights_as_its_name_says(name, monkeypatch):
     assert describe(source).tied == shape.tied
     tables = (shape.vocabulary - 300) * shape.width * (2 - shape.tied)
     billions = (sum(prod(tensor.shape) for tensor in source.tensors.values()) + tables) / 1e9
-    size = {"mixtral-8x7b": "47b", "gpt2-124m": "0.124b", "llama-1b": "1.2b"}.get(name) or name.removesuffix(
-        "-a3b"
-    ).split("-")[-1]
-    assert billions == pytest.approx(float(size[:-1]), rel=0.1)
+    rounded = {"mixtral-8x7b": 47, "gpt2-124m": 0.124, "llama-1b": 1.2}
+    assert billions == pytest.approx(
+        rounded.get(name) or float(name.split("-a")[0].split("-")[-1][:-1]), rel=0.1
+    )
 
 
 def test_tokens_still_spread_over_the_experts_in_the_last_layer(monkeypatch):

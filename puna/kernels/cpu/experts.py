@@ -181,10 +181,15 @@ def consult(
     hidden = plan.scratch("experts", pairs, 4 * ffn_width).view(np.float32)
     results = plan.scratch("experts", pairs, 4 * out.width).view(np.float32)
     scales = experts.scales.memory if experts.scales else routing.ones
-    lists = vars(routing) | {"pairs": routing.pair_count, "count": count, "used": used, "tokens": live}
-    choosing = lists | {"scores": scores.memory, "scales": scales}
+    lists: Arguments = vars(routing) | {
+        "pairs": routing.pair_count,
+        "count": count,
+        "used": used,
+        "tokens": live,
+    }
+    choosing: Arguments = lists | {"scores": scores.memory, "scales": scales}
     widening = Epilogue(experts.gate_up_bias, activation=experts.activation)
-    combining = lists | {"out": out.memory, "results": results, "width": out.width}
+    combining: Arguments = lists | {"out": out.memory, "results": results, "width": out.width}
     return [
         [
             *plan.prepare(by_token, x, norm, live),

@@ -103,7 +103,7 @@ class Planner:
             runs = np.array(
                 [(at, at + items.tokens, 0) for at in range(0, out.count, items.tokens)], np.int64
             )
-            work = {
+            work: Arguments = {
                 "x": inputs[form],
                 "rows": part.rows,
                 "runs": runs,
