@@ -25,7 +25,7 @@ COMMANDS = {
     "/exit": "Leave, as Ctrl-D does.",
 }
 KEYS = """
-Alt-Enter or Ctrl-J starts a new line, and pasted lines stay one message.
+Alt-Enter, or \\ and Enter, starts a new line. Pasted lines stay one message.
 Ctrl-C stops a reply. Up and Ctrl-R bring back what you typed before.
 To send a message that looks like a command, put a space first."""
 
@@ -111,10 +111,10 @@ class Conversation:
             replier = replace(
                 replier, sampling=replace(replier.sampling, seed=(seed + self._retries) % 2**64)
             )
-        with _noting_interrupts() as interrupted:
+        with _noting_interrupts() as interrupted, terminal.without_echo():
             prompt = replier.model.encode(messages, self._variables)
             if len(prompt) >= replier.context:
-                self._say_full(f"Not answered: the chat needs {len(prompt)} tokens, so")
+                self._say_full(f"Not answered: the chat has {len(prompt)} tokens, and the context")
                 return
             reply = replier.reply(prompt, interrupted)
             if reply.answer or reply.reasoning:
@@ -126,9 +126,9 @@ class Conversation:
         if generation.error:
             raise generation.error
         used = f"context {len(prompt) + len(generation.tokens)} of {replier.context}"
-        terminal.aside(" | ".join([*reply.rates(), used]) + "\n")
+        terminal.aside(" | ".join([*reply.rates(brief=True), used]) + "\n")
         if replier.filled_context(reply):
-            self._say_full("Stopped:")
+            self._say_full("Stopped: the context")
         elif generation.finish_reason == "length":
             terminal.note(f"Stopped: -n {replier.max_tokens} reached.")
         elif not (reply.answer or reply.reasoning):
@@ -140,11 +140,10 @@ class Conversation:
 
     def _say_full(self, opening: str) -> None:
         context, most = self._replier.context, self._replier.model.context
-        terminal.note(f"{opening} the context of {context} tokens is full. Nothing has been dropped.")
-        larger = f", to /load with -c up to {most}" if context < most else ""
-        terminal.note(
-            f"/undo takes back the last message, /clear starts afresh, /save keeps the chat{larger}."
-        )
+        terminal.note(f"{opening} of {context} is full.")
+        terminal.note("Nothing has been dropped. /undo takes back a message, and /clear starts afresh.")
+        if context < most:
+            terminal.note(f"To go on, /save the chat and /load it with a larger -c, up to {most}.")
 
     def _undo(self) -> None:
         if len(self._states) == 1:

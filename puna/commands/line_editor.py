@@ -9,6 +9,7 @@ from pathlib import Path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
@@ -22,8 +23,12 @@ def line_editor(commands: Iterable[str]) -> Callable[[], str]:
     keys = KeyBindings()
 
     @keys.add("escape", "enter")
-    @keys.add("c-j")
     def _new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    @keys.add("enter", filter=Condition(lambda: session.default_buffer.document.char_before_cursor == "\\"))
+    def _continued(event: KeyPressEvent) -> None:
+        event.current_buffer.delete_before_cursor()
         event.current_buffer.insert_text("\n")
 
     session: PromptSession[str] = PromptSession(

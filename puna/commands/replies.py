@@ -20,14 +20,17 @@ class Reply:
     answer: str
     generation: "Generation"
 
-    def rates(self) -> list[str]:
+    def rates(self, brief: bool = False) -> list[str]:
         timing, parts = self.generation.timing, []
         if new := timing.prompt_tokens - timing.cached_tokens:
-            cached = f" and {timing.cached_tokens} cached" if timing.cached_tokens else ""
-            parts.append(f"prompt {new} tokens{cached}, {new / timing.prompt_seconds:,.1f} t/s")
+            parts.append(
+                f"prompt {new} {'new' if brief else 'tokens'}, {new / timing.prompt_seconds:,.1f} t/s"
+            )
         if timing.generated_tokens and timing.generation_seconds:
             rate = timing.generated_tokens / timing.generation_seconds
-            parts.append(f"generation {len(self.generation.tokens)} tokens, {rate:,.1f} t/s")
+            parts.append(
+                f"{'reply' if brief else 'generation'} {len(self.generation.tokens)} tokens, {rate:,.1f} t/s"
+            )
         if timing.drafted:
             parts.append(f"{timing.accepted} of {timing.drafted} drafted tokens accepted")
         return parts

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CONTROL_BUT_LAYOUT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -30,6 +30,24 @@ def aside(text: str) -> None:
     print(
         f"\x1b[2m{_harmless(text)}\x1b[0m" if faint else _harmless(text), end="", file=sys.stderr, flush=True
     )
+
+
+@contextmanager
+def without_echo() -> Iterator[None]:
+    """What is typed meanwhile waits unseen, and does not land in the middle of the output."""
+    if sys.platform == "win32" or not sys.stdin.isatty():
+        yield
+        return
+
+    import termios
+
+    before = termios.tcgetattr(sys.stdin)
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, [*before[:3], before[3] & ~termios.ECHO, *before[4:]])
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # the terminal may have gone
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 @contextmanager
