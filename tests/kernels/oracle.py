@@ -1,6 +1,7 @@
 """Random inputs, and float64 references that share no code with the kernels."""
 
 import gguf
+import ml_dtypes
 import numpy as np
 
 from puna.kernels.formats import FORMATS, Tensor
@@ -26,7 +27,9 @@ WEIGHT_SIZE = 0.04
 def random_tensor(name, rows, columns, seed=0):
     """Every bit pattern of codes and sub-scales occurs, under scales that vary in size and sign."""
     format = FORMATS[name]
-    rng = np.random.default_rng([seed, format.ggml_type, rows, columns])
+    rng = np.random.default_rng([seed, format.ggml_type % 256, rows, columns])
+    if not format.in_gguf:
+        return random_scaled(format, rows, columns, rng)
     if not format.quantized:
         values = rng.standard_normal((rows, columns), np.float32) * np.float32(WEIGHT_SIZE)
         return Tensor(
@@ -57,6 +60,37 @@ def random_tensor(name, rows, columns, seed=0):
     return Tensor(format, (rows, columns), blocks.ravel())
 
 
+def random_scaled(format, rows, columns, rng, size=WEIGHT_SIZE):
+    """FP8, INT8 or HQQ, with scales that use every bit that they have."""
+    blocks = rng.integers(0, 256, (rows * columns // format.block_weights, format.block_bytes), np.uint8)
+    scales = size * rng.choice([-1, 1], len(blocks)) * 2 ** rng.uniform(-1.5, 1, len(blocks))
+    if format.name == "FP8":
+        blocks[blocks & 0x7F == 0x7F] -= 1  # NaN
+    if format.has_minimum:
+        zeros = (2**format.bits - 1) * rng.uniform(0.35, 0.65, len(blocks))
+        blocks[:, :4] = np.float16([scales * 3.5 / 2**format.bits, zeros]).T.copy().view(np.uint8)
+    else:
+        blocks[:, :4] = np.float32(scales / 90)[:, None].view(np.uint8)
+    return Tensor(format, (rows, columns), blocks.ravel())
+
+
+def scaled_weights(format, data):
+    blocks = data.reshape(-1, format.block_bytes)
+    if not format.has_minimum:
+        codes = blocks[:, 4:].view(ml_dtypes.float8_e4m3fn if format.name == "FP8" else np.int8)
+        return codes.astype(np.float64) * blocks[:, :4].view(np.float32)
+    bits = np.unpackbits(blocks[:, 4:], axis=1, bitorder="little")
+
+    def plane(first, width):
+        own = bits[:, first * format.block_weights :][:, : width * format.block_weights]
+        by_word_byte_place = own.reshape(len(blocks), -1, 4, 8 // width, width) @ 2 ** np.arange(width)
+        return by_word_byte_place.swapaxes(2, 3).reshape(len(blocks), -1) << first
+
+    codes = plane(0, 2) + plane(2, 1) if format.bits == 3 else plane(0, format.bits)
+    scales, zeros = blocks[:, :4].view(np.float16).T[..., None].astype(np.float64)
+    return (codes - zeros) * scales
+
+
 def random_rows(count, width, seed=0):
     """Rows of differing sizes, so that one row's scale does not suit another."""
     rng = np.random.default_rng([seed, count, width])
@@ -73,6 +107,8 @@ def dequantize(name, rows):
 
 
 def weights(tensor):
+    if not tensor.format.in_gguf:
+        return scaled_weights(tensor.format, tensor.data).reshape(tensor.shape)
     return dequantize(tensor.format.name, tensor.data.reshape(tensor.shape[0], -1)).astype(np.float64)
 
 

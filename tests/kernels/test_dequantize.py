@@ -18,7 +18,7 @@ def assert_equal_but_for_rounding(actual, expected):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("rows", [1, 16, 203])
-def test_dequantize_matches_gguf(backend, name, rows):
+def test_dequantize_matches_the_oracle(backend, name, rows):
     tensor = random_tensor(name, rows, awkward_width(name))
     assert_equal_but_for_rounding(backend.dequantize(backend.load_matrix([tensor])), weights(tensor))
 

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
+from operator import or_
 
-from puna.kernels.cpu.builder import F32, I8, I16, I32, Pointer, Type, Value
+from puna.kernels.cpu.builder import F32, I8, I16, I32, Index, Pointer, Type, Value
 from puna.kernels.cpu.isa import Isa
 from puna.kernels.cpu.memory import LINE_BYTES
 from puna.kernels.formats import Format
+from puna.kernels.formats.scaled import planes
 from puna.kernels.rounding import ceil_div
 
 
 def fields(format: Format) -> list[tuple[int, int]]:
     """A block cut into (offset, size) pieces: 32-bit words, and the scale if bytes are left over."""
     size, odd = format.block_bytes, format.block_bytes % 4
+    if format.name == "FP8":  # floats are multiplied a column at a time
+        return [(0, 4), *((offset, 1) for offset in range(4, size))]
     half_first = format.block_weights <= 32
     words = [(offset + odd * half_first, 4) for offset in range(0, size - odd, 4)]
     return words + ([(0 if half_first else size - odd, odd)] if odd else [])
@@ -29,11 +34,13 @@ class Block:
     rows: int
     only: Value | None = None
     """Read just this row, into a vector of one lane."""
+    column: Index = 0
+    """Where reading starts, in a block of several floats."""
 
-    def field(self, offset: int, size: int) -> Pointer:
+    def field(self, offset: Index, size: int) -> Pointer:
         return (self.start + offset * self.rows).view(Type(False, 8 * size))
 
-    def load(self, offset: int, size: int) -> Value:
+    def load(self, offset: Index, size: int) -> Value:
         field = self.field(offset, size)
         return field.load(self.rows) if self.only is None else (field + self.only).load(1)
 
@@ -213,6 +220,33 @@ def _strided(block: Block) -> Stream:
         yield from (scale * 2.0, scale) if block.format.has_minimum else (scale,)
 
 
+def _fp8(block: Block) -> Stream:
+    scale = block.word(0).view(F32) * 256.0
+    for offset in range(4, block.format.block_bytes):
+        code = block.load(block.column + offset, 1).to(I16)
+        yield block.isa.from_half((code << 7) & ~0x4000) * scale  # the code over 256, as an f16
+
+
+def _int8(block: Block) -> Stream:
+    for group in range(4, block.format.block_bytes, 32):
+        yield from (block.word(at) ^ 0x80808080 for at in range(group, group + 32, 4))
+        yield block.word(0).view(F32)
+
+
+def _hqq(block: Block) -> Stream:
+    weights, scale = block.format.block_weights, block.half(0)
+    minimum = scale * block.half(2)
+
+    def bits(column: int, first: int, width: int) -> Value:
+        word, place = divmod(column // 4 * width, 8)
+        return block.bits(4 + weights * first // 8 + 4 * word, place, width, to=first)
+
+    for group in range(0, weights, 32):
+        for column in range(group, group + 32, 4):
+            yield reduce(or_, (bits(column, *plane) for plane in planes(block.format.bits)))
+        yield from (scale, minimum)
+
+
 READERS: dict[str, Callable[[Block], Stream]] = {
     "F32": lambda block: iter([block.word(0).view(F32)]),
     "F16": lambda block: iter([block.half(0)]),
@@ -231,5 +265,8 @@ READERS: dict[str, Callable[[Block], Stream]] = {
     "TQ2_0": _tq2_0,
     "Q1_0": _strided,
     "Q2_0": _strided,
+    "FP8": _fp8,
+    "INT8": _int8,
+    **{f"HQQ{bits}": _hqq for bits in (8, 4, 3, 2, 1)},
 }
-"""A block of a float format yields just its one weight."""
+"""A block of a float format yields just its weights."""

@@ -18,9 +18,14 @@ from puna.kernels.formats import Format
 _DECODED = "decoded"
 
 
+def _shift(isa: Isa, format: Format) -> int:
+    """Taken from each code: those of 8 bits become signed where `Dot` allows."""
+    return 128 if format.bits == 8 and isa.dot.unsigned != "codes" else 0
+
+
 def _has_minimum(isa: Isa, format: Format) -> bool:
-    """A format's zero turns into a minimum, except that 8-bit codes become signed where `Dot` allows."""
-    return format.bits < 8 or isa.dot.unsigned == "codes"
+    """What is left of a format's zero turns into a minimum."""
+    return format.has_minimum or format.zero != _shift(isa, format)
 
 
 def _stream(block: Block) -> Stream:
@@ -29,13 +34,15 @@ def _stream(block: Block) -> Stream:
     if format.name == _DECODED:
         yield from (block.word(offset) for offset in range(0, format.block_bytes, 4))
         return
-    for value in read(block):
-        if not format.zero:
-            yield value
-        elif not _has_minimum(block.isa, format):
-            yield value if value.type.floating else value ^ 0x80808080
-        else:
-            yield from (value, value * float(format.zero)) if value.type.floating else (value,)
+    stream, shift = read(block), _shift(block.isa, format)
+    zero = float(format.zero - shift)
+    for _ in range(format.block_weights // format.group):
+        yield from (next(stream) ^ shift * 0x01010101 for _ in range(format.group // 4))
+        yield (scale := next(stream))
+        if format.has_minimum:
+            yield scale.fma(zero, next(stream)) if zero else next(stream)
+        elif zero:
+            yield scale * zero
 
 
 def _decoded(isa: Isa, format: Format) -> Format:
@@ -77,7 +84,20 @@ def _add_group(
                 total = unscaled.fma(scale, offset).fma(scales[p], slot.load())
             else:
                 total = (unscaled * scale).fma(scales[p], slot.load())
-            slot.store(minimums[p].fma(offset, total) if minimums else total)
+            if minimums:
+                plain = packet.offset(0, 16) + packet.offset(16, 16) if split else offset
+                total = minimums[p].fma(plain, total)
+            slot.store(total)
+
+
+def _add_floats(sums: Pointer, blocks: Sequence[Block], x: Sequence[Pointer]) -> None:
+    """Multiply a block of each panel by each token's columns, which start at `x`."""
+    width = blocks[0].format.block_weights
+    with sums.b.loop(0, width, step := min(width, 4)) as first:
+        streams = [read(replace(block, column=first)) for block in blocks]
+        for column in range(step):
+            for slot, (row, weight) in enumerate(product(x, map(next, streams))):
+                sums[slot] = weight.fma(row[first + column], sums[slot])
 
 
 def multiply_tile(
@@ -113,7 +133,6 @@ def multiply_tile(
                 _add_group(isa, format, sums, streams, packets, column)
                 b.keep_order()
             else:
-                for slot, (row, weight) in enumerate(product(x, map(next, streams))):
-                    sums[slot] = weight.fma(row.view(F32)[index], sums[slot])
+                _add_floats(sums, current, [row.view(F32) + index * format.block_weights for row in x])
     for slot in range(size):
         results[slot] = sums[slot]

@@ -6,7 +6,7 @@ That adds no bytes, and one load fetches the same field of every row. The last r
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
@@ -127,10 +127,11 @@ def look_up(
             stored, block = block, Block(isa, format, b.array(I8, format.block_bytes), rows)
             _reorder(stored, block, order)
         target = out[item] + index * format.block_weights
-        stream = read(block)
         if not format.quantized:
-            target.store(next(stream))
+            with b.loop(0, format.block_weights) as at:
+                (target + at).store(next(read(replace(block, column=at))))
             return
+        stream = read(block)
         for column in range(0, format.block_weights, format.group):
             words = [next(stream) for _ in range(format.group // 4)]
             scale = next(stream).lane(0)

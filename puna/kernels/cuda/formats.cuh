@@ -4,15 +4,20 @@
 // `code` reads the i-th code of a block in the file, for repacking. `scale` reads a group's scale and
 // minimum from the headers of 256 weights, laid end to end.
 #pragma once
-#include "ptx.cuh"
+#include "float8.cuh"
 
 // PLAIN codes are repacked into bit planes. codebooks.cuh explains the others.
 enum Coding { PLAIN, LEVELS, VERBATIM };
 
-struct Plain {
+struct Coded {
+  static constexpr bool INTEGERS = true;
+  // Above 1 if the scale is any f32. It is then this much larger in f16, where it could be subnormal.
+  static constexpr int SHRINK = 1;
+};
+struct Plain : Coded {
   static constexpr Coding CODING = PLAIN;
 };
-struct Verbatim {
+struct Verbatim : Coded {
   static constexpr Coding CODING = VERBATIM;
   static constexpr int CODES_AT = 0;
 };
@@ -157,4 +162,36 @@ struct TQ1_0 : Verbatim {
     return __byte_perm(carries(bytes), carries(bytes >> 8), 0x7351) - 0x01010101;
   }
   static Scale scale(const u8* block, int) { return {half_at(block + 52), 0}; }
+};
+
+// The blocks of Python's formats/scaled.py, which are WIDTH weights wide.
+
+template <int WIDTH>
+struct FP8 : Plain {
+  static constexpr bool INTEGERS = false;
+  static constexpr int CODES_AT = 4, SHRINK = E4M3_SHRINK;
+  static u32 code(const u8* codes, int i) { return codes[i]; }
+  static Scale scale(const u8* header, u32 group) { return {((const float*)header)[group * 32 / WIDTH], 0}; }
+};
+
+template <int WIDTH>
+struct INT8 : Plain {
+  static constexpr int CODES_AT = 4, SHRINK = 128;
+  static u32 code(const u8* codes, int i) { return Q8_0::code(codes, i); }
+  static Scale scale(const u8* header, u32 group) { return FP8<WIDTH>::scale(header, group); }
+};
+
+template <int BITS, int WIDTH>
+struct HQQ : Plain {
+  static constexpr int CODES_AT = 4;
+  static u32 code(const u8* codes, int i) {
+    if constexpr (BITS == 3)
+      return strided_code<2, 4>(codes, i) | strided_code<1, 4>(codes + WIDTH / 4, i) << 2;
+    else
+      return strided_code<BITS, 4>(codes, i);
+  }
+  static Scale scale(const u8* header, u32 group) {
+    const u32 pair = ((const u32*)header)[group * 32 / WIDTH];
+    return {half_to_float(pair), half_to_float(pair) * half_to_float(pair >> 16)};
+  }
 };

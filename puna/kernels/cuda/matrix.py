@@ -52,9 +52,9 @@ def load_matrix(uploader: Uploader, tensors: Sequence[Tensor], gated: bool) -> D
 
 def dequantize(device: Device, out: Rows, matrix: DeviceMatrix, ids: Array | None) -> Launch:
     (part,) = matrix.parts
-    grid = (out.count, ceil_div(out.stride, 4 * 128), 1)
+    grid = (out.count, ceil_div(matrix.columns, 4 * 128), 1)
     kernel = Kernel(weights_program(device, part.format), "dequantize", grid, 128)
-    return Launch(kernel, (out.memory, out.stride, part.units, matrix.columns, ids))
+    return Launch(kernel, (out.memory, out.stride, part.units, matrix.rows, matrix.columns, ids))
 
 
 def _repack(uploader: Uploader, stack: Sequence[tuple[Tensor, ...]]) -> Array:

@@ -26,16 +26,18 @@ inline u32 move_bits(u32 word, int from, int to) {
   return from >= to ? word >> from - to : word << to - from;
 }
 
-// The numbers are the fields of Python's `Format`.
+// The numbers are the fields of Python's `Format`. FP8 is laid out like the others, but its codes are not
+// integers: kernels take its `halves`, as they do a FloatUnit's.
 template <class Block, int BLOCK_WEIGHTS, int BLOCK_BYTES, int BITS, int GROUP_, int ZERO, bool HAS_MINIMUM>
 struct QuantizedUnit {
-  static constexpr bool QUANTIZED = true;
-  static constexpr int GROUP = GROUP_, COLUMNS = 256, BYTES = 16 * COLUMNS / BLOCK_WEIGHTS * BLOCK_BYTES;
+  static constexpr bool QUANTIZED = Block::INTEGERS;
+  static constexpr int GROUP = GROUP_, COLUMNS = QUANTIZED ? 256 : 128;
+  static constexpr int BYTES = 16 * COLUMNS / BLOCK_WEIGHTS * BLOCK_BYTES;
   static constexpr Coding CODING = Block::CODING;
   static constexpr int STORED = CODING == PLAIN ? BITS : CODING == LEVELS ? 4 : 0;  // bits a weight in planes
   static constexpr int LOW = STORED >= 8 ? 8 : STORED >= 4 ? 4 : lesser(STORED, 2), HIGH = STORED - LOW;
   static constexpr int CODE_BYTES = BLOCK_WEIGHTS * STORED / 8, BLOCK_HEADER = BLOCK_BYTES - CODE_BYTES;
-  static constexpr int HEADERS_AT = 512 * STORED, ROW_HEADER = COLUMNS / BLOCK_WEIGHTS * BLOCK_HEADER;
+  static constexpr int HEADERS_AT = 2 * COLUMNS * STORED, ROW_HEADER = COLUMNS / BLOCK_WEIGHTS * BLOCK_HEADER;
   // With one plane, side 1's codes stay where they lie, 2^BOOST times too large: that saves a shift.
   static constexpr int BOOST = CODING == PLAIN && HIGH == 0 && BITS < 8 ? BITS : 0;
 
@@ -71,14 +73,21 @@ struct QuantizedUnit {
 
   // weight = scale * (what `codes` yields) - minimum
   Scale line(u32 group, int side) const {
-    const Scale s = scale(group, side);
+    Scale s = scale(group, side);
+    // Its product with WHOLE_NUMBERS must be exact, which takes two spare bits.
+    if constexpr (Block::SHRINK > 1) s.scale = __uint_as_float(__float_as_uint(s.scale) & ~3);
     return {s.scale / (1 << side * BOOST), HAS_MINIMUM ? s.minimum : s.scale * ZERO};
   }
 
   float4 values(u32 step, int side) const {
     const Scale s = scale(step * 16 / GROUP, side);
     const u32 word = codes(step, side) >> side * BOOST;
-    const auto value = [&](int i) { return s.scale * (int(bit_field(word, i, 8)) - ZERO) - s.minimum; };
+    const auto value = [&](int i) {
+      if constexpr (QUANTIZED)
+        return s.scale * (int(bit_field(word, i, 8)) - ZERO) - s.minimum;
+      else
+        return s.scale * (half_to_float(shrunk_e4m3(word >> 8 * i, 0)) * E4M3_SHRINK);
+    };
     return {value(0), value(1), value(2), value(3)};
   }
 
@@ -90,8 +99,11 @@ struct QuantizedUnit {
       const Scale s = scale(step * 16 / GROUP, side);
 #pragma unroll
       for (int i = 0; i < 2; i++) {
-        const u32 centred = raise_bytes(codes(step, side), i, 1 << side * BOOST, ZERO);
-        pairs[2 * i + side] = apply_line(centred, pack_halves(s.scale, -s.minimum));
+        const u32 word = codes(step, side);
+        const u32 centred = QUANTIZED
+                                ? raise_bytes(word, i, Block::SHRINK << side * BOOST, ZERO / Block::SHRINK)
+                                : shrunk_e4m3(word, i);
+        pairs[2 * i + side] = apply_line(centred, pack_halves(s.scale * Block::SHRINK, -s.minimum));
       }
     }
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
@@ -108,7 +120,7 @@ struct QuantizedUnit {
   template <class BlockAt>
   static void repack(u8* unit, int lane, BlockAt block_at) {
     const auto write_plane = [&](int plane_at, int width, int from) {
-      for (int packed = 0; packed < 4 * width; packed++) {
+      for (int packed = 0; packed < COLUMNS / 64 * width; packed++) {
         u32 bits = 0;
         for (int field = 0; field < 8 / width; field++) {
           const int word = packed * (8 / width) + field, column = word / 2 * 16 + lane % 4 * 4;

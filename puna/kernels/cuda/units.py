@@ -10,7 +10,7 @@ from puna.kernels.formats import FORMATS, Format, lookup_table
 
 
 def unit_columns(format: Format) -> int:
-    return 256 if format.quantized else 2048 // format.bits
+    return 256 if format.quantized else min(128, 2048 // format.bits)
 
 
 def unit_bytes(format: Format) -> int:
@@ -19,10 +19,13 @@ def unit_bytes(format: Format) -> int:
 
 def unit_type(format: Format) -> str:
     """Its name in unit.cuh."""
-    if not format.quantized:
+    if format.block_weights == 1:
         return f"FloatUnit<{format.name},{format.bits}>"
-    sizes = (format.block_weights, format.block_bytes, format.bits, format.group, format.zero)
-    return f"QuantizedUnit<{format.name},{','.join(map(str, sizes))},{int(format.has_minimum)}>"
+    block, width = format.name, format.block_weights
+    if not format.in_gguf:
+        block = f"HQQ<{format.bits},{width}>" if format.has_minimum else f"{block}<{width}>"
+    sizes = (width, format.block_bytes, format.bits, format.group or 32, format.zero)
+    return f"QuantizedUnit<{block},{','.join(map(str, sizes))},{int(format.has_minimum)}>"
 
 
 @cache

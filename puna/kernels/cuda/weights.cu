@@ -15,10 +15,12 @@ extern "C" __global__ void repack(u8* units, const u8* even_rows, const u8* odd_
 }
 
 // Four columns a thread, on a grid of (rows, pieces of a row). Without `ids`, the rows in order.
-extern "C" __global__ void dequantize(float* out, int stride, const u8* units, int columns, const int* ids) {
+extern "C" __global__ void dequantize(float* out, int stride, const u8* units, int rows, int columns,
+                                      const int* ids) {
   await_predecessor();
-  const int row = ids ? ids[blockIdx.x] : blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * 4;
-  if (column >= stride) return;
+  const int row = min(ids ? ids[blockIdx.x] : int(blockIdx.x), rows - 1);
+  const int column = (blockIdx.y * blockDim.x + threadIdx.x) * 4;
+  if (column >= columns) return;
   const size_t index = size_t(row / 16) * ceil_div(columns, UNIT::COLUMNS) + column / UNIT::COLUMNS;
   const UNIT unit{units + index * UNIT::BYTES, row % 16 / 2 * 4 + column / 4 % 4};
   *(float4*)(out + size_t(blockIdx.x) * stride + column) = unit.values(column % UNIT::COLUMNS / 16, row % 2);

@@ -77,6 +77,13 @@ FORMATS = {
         Format("Q2_0", 42, 64, 18, bits=2, group=32, zero=1),
         # Plus or minus d, as 2d * code - d.
         Format("Q1_0", 41, 128, 18, bits=1, group=32, has_minimum=True),
+        # In memory only: see scaled.py, which also narrows their blocks to fit a matrix.
+        Format("FP8", -1, 128, 132, bits=8),
+        Format("INT8", -1, 128, 132, bits=8, group=32, zero=128),
+        *(
+            Format(f"HQQ{bits}", -1, 64, 4 + 8 * bits, bits=bits, group=32, has_minimum=True)
+            for bits in (8, 4, 3, 2, 1)
+        ),
     )
 }
 

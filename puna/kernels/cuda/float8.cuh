@@ -1,0 +1,23 @@
+// Floats of eight bits, by arithmetic that every generation has.
+#pragma once
+#include "ptx.cuh"
+
+// The i-th pair of E4M3 codes in a word as f16, exactly, but E4M3_SHRINK times too small. NaN becomes 480.
+constexpr int E4M3_SHRINK = 256;
+inline u32 shrunk_e4m3(u32 word, int i) { return permute(word, 0, i ? 0xb3a2 : 0x9180) << 7 & 0xbf80bf80; }
+
+// `LIMIT` is the magnitude at which codes saturate.
+template <int MANTISSA, int LIMIT>
+struct Float8 {
+  static constexpr int BIAS = (1 << 6 - MANTISSA) - 1, DROPPED = 23 - MANTISSA;
+
+  // Scaled so that the exponent has the byte's bias, an f32 is the byte and more mantissa, subnormals too.
+  static u32 encode(float x) {
+    const u32 bits = __float_as_uint(fminf(fabsf(x), LIMIT) * __uint_as_float(BIAS << 23));
+    return bits + (1 << DROPPED - 1) - 1 + (bits >> DROPPED & 1) >> DROPPED | __float_as_uint(x) >> 31 << 7;
+  }
+  static u32 decode(u32 word, int i) {
+    if (MANTISSA == 2) return __byte_perm(0, word, i ? 0x7060 : 0x5040);
+    return fma_halves(shrunk_e4m3(word, i), pack_halves(E4M3_SHRINK, E4M3_SHRINK), 0);
+  }
+};
