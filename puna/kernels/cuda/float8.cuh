@@ -1,4 +1,4 @@
-// Floats of eight bits, by arithmetic that every generation has.
+// Floats of eight bits.
 #pragma once
 #include "ptx.cuh"
 
@@ -15,6 +15,16 @@ struct Float8 {
   static u32 encode(float x) {
     const u32 bits = __float_as_uint(fminf(fabsf(x), LIMIT) * __uint_as_float(BIAS << 23));
     return bits + (1 << DROPPED - 1) - 1 + (bits >> DROPPED & 1) >> DROPPED | __float_as_uint(x) >> 31 << 7;
+  }
+  // The same for numbers. Hopper has an instruction, which saturates at the end of the type's own range.
+  static u32 convert(float x) {
+    if constexpr (ARCH >= 90 && MANTISSA == 3 && LIMIT == 7 << 6) {
+      u16 pair;
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(x));
+      return pair;
+    } else {
+      return encode(x);
+    }
   }
   static u32 decode(u32 word, int i) {
     if (MANTISSA == 2) return __byte_perm(0, word, i ? 0x7060 : 0x5040);

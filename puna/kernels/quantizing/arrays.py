@@ -1,0 +1,74 @@
+"""Matrices of f32, f16 or bf16 that are NumPy's or CuPy's alike. bf16 may be given as its bits, in uint16."""
+
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from puna.errors import PunaError
+
+Array = Any
+
+STORAGE = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+
+_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint16": "BF16"}
+_HOST_BAND, _DEVICE_BAND = 1 << 17, 1 << 25
+"""Elements. A core's cache holds the first, and the second keeps a GPU busy."""
+
+
+def module_of(x: Array) -> ModuleType:
+    return sys.modules["cupy"] if hasattr(x, "__cuda_array_interface__") else np
+
+
+def on_host(x: Array) -> Array:
+    return x if module_of(x) is np else x.get()
+
+
+def float_type(dtype: Any) -> str:
+    """F32, F16 or BF16, from that name in either case or from a dtype."""
+    name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+    if (found := _NAMES.get(name, name.upper())) not in STORAGE:
+        raise PunaError(f"expected f32, f16 or bf16, not {name}")
+    return found
+
+
+def check_matrix(x: Array) -> None:
+    if x.ndim != 2 or not x.size:
+        raise PunaError(f"expected a matrix with at least one element, not an array of shape {x.shape}")
+
+
+def widened(x: Array) -> Array:
+    """As f32."""
+    if float_type(x.dtype) == "BF16":
+        return (x.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return x.astype(np.float32, copy=False)
+
+
+def narrowed(x: Array, name: str) -> Array:
+    """f32 to the nearest value of a float type, ties to even."""
+    if name != "BF16":
+        return x.astype(STORAGE[name], copy=False)
+    bits = x.view(np.uint32)
+    return module_of(x).where(x == x, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0).astype(np.uint16)
+
+
+def for_each_band(x: Array, work: Callable[[slice], None], multiple: int = 1, scale: int = 1) -> None:
+    """Cut the rows of `x` at multiples of `multiple`, into bands `scale` times the usual size.
+
+    NumPy's bands are shared among the cores. NaN and infinity pass through them without warnings.
+    """
+    host = module_of(x) is np
+    size = scale * (_HOST_BAND if host else _DEVICE_BAND)
+    step = multiple * max(1, size * len(x) // (x.size * multiple))
+    bands = [slice(first, min(first + step, len(x))) for first in range(0, len(x), step)]
+    quietly = np.errstate(all="ignore")(work)
+    if host and len(bands) > 1:
+        # Python's lock is taken between NumPy's calls, so more threads would only wait for it.
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            list(pool.map(quietly, bands))
+    else:
+        list(map(quietly, bands))
