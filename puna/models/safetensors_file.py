@@ -1,11 +1,14 @@
-"""Reads the files of a Hugging Face folder: JSON settings, and safetensors weights."""
+"""The files of a Hugging Face folder: JSON settings, and safetensors weights."""
 
 import json
+import os
+from collections.abc import Iterable, Mapping
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
@@ -27,6 +30,17 @@ DTYPES = {
     for name in names
 }
 """Only the three that are weight formats can go to a backend."""
+
+
+class Entry(NamedTuple):
+    """A tensor in a header."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return DTYPES[self.dtype].byte_count(prod(self.shape))
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
@@ -75,6 +89,27 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
             case _:
                 raise PunaError(f"{path}: the header is damaged: tensor {name!r} has a bad shape or offsets")
     return tensors
+
+
+def write_safetensors(
+    path: Path, entries: Mapping[str, Entry], pieces: Iterable[tuple[str, NDArray[Any]]]
+) -> None:
+    """`pieces` are the tensors' contents. Those of one tensor are in order, but tensors may take turns."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    places, end = {}, 0
+    for name in sorted(entries, key=lambda name: -DTYPES[entries[name].dtype].bits):  # which aligns them all
+        places[name], end = end, end + entries[name].nbytes
+        header[name] = entries[name]._asdict() | {"data_offsets": [places[name], end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        start = file.write(len(text).to_bytes(8, "little") + text)
+        for name, piece in pieces:
+            file.seek(start + places[name])
+            places[name] += file.write(np.ascontiguousarray(piece).data)
+        assert all(place == header[name]["data_offsets"][1] for name, place in places.items())
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _parse(path: Path, content: bytes) -> dict[str, Any]:

@@ -1,24 +1,164 @@
 """The matrices of an FP8, INT8 or HQQ checkpoint, each gathered from its codes and scales into one tensor."""
 
 from collections.abc import Mapping
+from math import prod
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Tensor
+from puna.kernels.quantizing.arrays import STORAGE, Array
+from puna.kernels.quantizing.assembly import hqq_tensor, scaled_tensor
+from puna.kernels.quantizing.hqq import Hqq, checked_layout, layout
+from puna.kernels.rounding import ceil_div
 from puna.models.safetensors_file import read_json
 from puna.models.source import Fields
+
+HQQ_PACKINGS = {8: "8bit_u8", 4: "4bit_u8", 3: "3bit_32", 2: "2bit_u8", 1: "1bit_u8"}
+
+_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "hqq", "mxfp4")
+_COMPRESSIONS = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized", "dense")
+_CODES = {"F8_E4M3": "FP8", "I8": "INT8"}
+_FOR_ACTIVATIONS = (
+    *("activation_scale", "input_scale", "input_scale_ub", "input_zero_point", "output_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
+)
+"""Endings of the names of tensors that only other engines' activations and caches need."""
+_HQQ_FIELDS = (
+    *("W_q", "scale", "zero", "nbits", "group_size", "shape", "axis", "packing", "unpack_view_dtype"),
+    *("view_as_float", "quant_scale", "quant_zero", "compute_dtype", "offload_meta", "encoded_state_dict"),
+    *("stores_quant_config", "channel_wise", "optimize", "round_zero"),
+)
+_NUMBERS = {"BOOL": np.uint8, "U8": np.uint8, "I32": np.int32, "I64": np.int64}
 
 
 def is_scaled(folder: Path) -> bool:
     """Whether the checkpoint has weights that no GGUF can hold as they are."""
-    return bool(read_json(folder / "config.json").get("quantization_config"))
+    config = Fields(folder / "config.json", read_json(folder / "config.json"))
+    return quantization(config).get("quant_method") not in (None, "mxfp4")
+
+
+def quantization(config: Fields) -> dict[str, Any]:
+    """The checkpoint's quantization_config, empty if it has none. Refuses those that cannot be read."""
+    whole: Any = config.metadata
+    inner = whole["text_config"] if isinstance(whole.get("text_config"), dict) else {}
+    settings = whole.get("quantization_config") or inner.get("quantization_config") or {}
+    if not isinstance(settings, dict):
+        raise config.error("quantization_config should be a JSON object")
+    if not settings:
+        return settings
+    allowed = {
+        "quant_method": _METHODS,
+        "fmt": (None, "e4m3"),
+        "expert_dtype": (None, "fp8"),
+        "format": (None, *_COMPRESSIONS),
+        "transform_config": (None, {}),
+    }
+    for key, values in allowed.items():
+        if settings.get(key) not in values:
+            what = "rotated weights" if key == "transform_config" else f"{key} {settings.get(key)!r}"
+            raise config.error(
+                f"a quantization_config with {what} is not supported, only FP8, INT8, HQQ and MXFP4; "
+                "use a GGUF of the model, or the checkpoint that this one was made from"
+            )
+    return settings
 
 
 def logical_tensors(config: Fields, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors under the names that a checkpoint of floats gives them."""
-    settings: object = config.metadata.get("quantization_config") or {}
-    if settings and not (isinstance(settings, dict) and settings.get("quant_method") == "mxfp4"):
-        raise config.error("a checkpoint with this quantization_config is not supported")
-    for name, tensor in stored.items():
+    settings, folder = quantization(config), config.path.parent
+    method, tensors = settings.get("quant_method"), dict(stored)
+    if method == "hqq":
+        for layer in [name.removesuffix(".W_q") for name in stored if name.endswith(".W_q")]:
+            fields = {key: tensors.pop(name) for key in _HQQ_FIELDS if (name := f"{layer}.{key}") in stored}
+            try:
+                matrix = _read_hqq(fields)
+            except PunaError as error:
+                raise PunaError(f"{folder}: HQQ layer {layer!r}: {error}") from error
+            tensors[f"{layer}.weight"] = hqq_tensor(matrix, f"{folder}: HQQ layer {layer!r}")
+    elif method not in (None, "mxfp4"):
+        tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(_FOR_ACTIVATIONS)}
+        for name, codes in stored.items():
+            if codes.format.name in _CODES and len(codes.shape) > 1 and not name.endswith("_zero_point"):
+                fields = {
+                    key: tensors.pop(f"{name}_{key}")
+                    for key in ("scale_inv", "scale", "zero_point", "g_idx")
+                    if f"{name}_{key}" in stored
+                }
+                tensors[name] = _read_scaled(codes, fields, settings, f"{folder}: tensor {name!r}")
+    for name, tensor in tensors.items():
         if name.endswith(".weight") and tensor.format.name not in FORMATS:
-            raise config.error(f"tensor {name!r} has type {tensor.format.name}, not F32, F16 or BF16")
-    return dict(stored)
+            why = "which is not supported" if settings else "but config.json has no quantization_config"
+            raise PunaError(f"{folder}: tensor {name!r} has type {tensor.format.name}, {why}")
+    return tensors
+
+
+def as_array(tensor: Tensor) -> Array:
+    """A view of floats, with bf16 as its bits, or of integers."""
+    return tensor.data.view((STORAGE | _NUMBERS)[tensor.format.name]).reshape(tensor.shape)
+
+
+def _read_scaled(codes: Tensor, fields: Mapping[str, Tensor], settings: dict[str, Any], label: str) -> Tensor:
+    *stack, rows, columns = codes.shape
+    if codes.format.name == "I8" and settings["quant_method"] != "compressed-tensors":
+        raise PunaError(f"{label} holds packed FP4, which is not supported")
+    if "g_idx" in fields or ("zero_point" in fields and fields["zero_point"].data.any()):
+        raise PunaError(f"{label} has zero points or reordered groups, which are not supported")
+    if (stored := fields.get("scale_inv") or fields.get("scale")) is None:
+        raise PunaError(f"{label} has no scales")
+    if stored.format.name in ("F8_E8M0", "U8"):
+        with np.errstate(over="ignore"):
+            scales = np.ldexp(np.float32(1), stored.data.astype(np.int32) - 127)
+    elif stored.format.name in STORAGE:
+        scales = as_array(stored)
+    else:
+        raise PunaError(f"{label} has scales of type {stored.format.name}, which is not supported")
+    for block in (*_declared_blocks(settings), (rows, columns), (1, columns)) if prod(codes.shape) else ():
+        grid = (*stack, ceil_div(rows, block[0]), ceil_div(columns, block[1]))
+        if [size for size in grid if size != 1] == [size for size in stored.shape if size != 1]:
+            values = codes.data.reshape(codes.shape)
+            return scaled_tensor(_CODES[codes.format.name], values, scales.reshape(grid), block, label)
+    raise PunaError(f"{label} has shape {codes.shape}, and its scales' {stored.shape} fit no block in config.json")
+
+
+def _declared_blocks(settings: dict[str, Any]) -> list[tuple[int, int]]:
+    """They cannot be told from the shapes, since a block at an edge may be partial."""
+    declared, groups = [settings.get("weight_block_size")], settings.get("config_groups")
+    for group in groups.values() if isinstance(groups, dict) else ():
+        match group:
+            case {"weights": dict(weights)}:
+                declared += [weights.get("block_structure"), [1, weights.get("group_size")]]
+    return [
+        (block[0], block[1])
+        for block in declared
+        if isinstance(block, list) and len(block) == 2 and all(type(n) is int and 0 < n < 2**31 for n in block)
+    ]
+
+
+def _read_hqq(fields: Mapping[str, Tensor]) -> Hqq:
+    """A layer's settings are stored as small tensors beside its codes."""
+
+    def field(key: str, types: Mapping[str, object], count: int | None = None) -> Array:
+        if key not in fields or fields[key].format.name not in types or count not in (None, prod(fields[key].shape)):
+            raise PunaError(f"{key} is missing or damaged")
+        return as_array(fields[key])
+
+    if any(fields[key].data.any() for key in ("quant_scale", "quant_zero") if key in fields):
+        raise PunaError("quantized scales and zeros are not supported")
+    packing = field("packing", _NUMBERS).tobytes().decode("latin-1")
+    bits = next((bits for bits, name in HQQ_PACKINGS.items() if name == packing), None)
+    if bits is None:
+        raise PunaError(f"packing {packing[:20]!r} is not supported")
+    rows, columns = field("shape", _NUMBERS, 2).reshape(2).tolist()
+    axis, scale, zero = field("axis", _NUMBERS, 1).item(), field("scale", STORAGE), field("zero", STORAGE)
+    if min(rows, columns, scale.size) < 1:
+        raise PunaError("the matrix or its scale is empty")
+    group = rows * columns // scale.size  # group_size is absent where a group is a whole row or column
+    shapes, cells = layout((rows, columns), bits, group, axis), fields["W_q"].data  # which may be labelled as floats
+    if len(cells) != prod(shapes.packed) * np.dtype(shapes.cell).itemsize:
+        raise PunaError(f"W_q is not the size that {rows} x {columns} codes of {bits} bits take")
+    matrix = Hqq(cells.view(shapes.cell).reshape(shapes.packed), scale, zero, (rows, columns), bits, group, axis)
+    checked_layout(matrix)
+    return matrix

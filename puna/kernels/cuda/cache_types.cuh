@@ -5,9 +5,9 @@
 // is. Scaled types store [element / 16][8][16 codes] and then [group][8] scales, and are widened to squares
 // of f16 once they are there.
 //
-// Defines: HEAD, the size of a head; SCALE_GROUP.
+// Defines: HEAD, the size of a head; SCALE_GROUP; the PEAK of each scaled type.
 #pragma once
-#include "ptx.cuh"
+#include "float8.cuh"
 
 inline int square_offset(u32 row, u32 element) {
   return (row / 8 * HEAD + element / 8 * 8 + row % 8) * 16 + element % 8 * 2;
@@ -75,7 +75,7 @@ struct Scaled {
 // `decode` gives the i-th pair of codes in a word as f16.
 
 struct Bytes {
-  static u32 encode(float x) { return __float2int_rn(fminf(fmaxf(x, -127), 127)) + 128; }
+  static u32 encode(float x) { return __float2int_rn(fminf(fmaxf(x, -PEAK_Q8_0), PEAK_Q8_0)) + 128; }
   static u32 decode(u32 word, int i) { return raise_bytes(word, i, 1, 128); }
 };
 
@@ -87,25 +87,9 @@ struct Nibbles {
   }
 };
 
-template <int MANTISSA>
-struct Float8 {
-  static constexpr int BIAS = (1 << 6 - MANTISSA) - 1, DROPPED = 23 - MANTISSA;
-
-  // Scaled so that the exponent has the byte's bias, an f32 is the byte and more mantissa, subnormals too.
-  static u32 encode(float x) {
-    const u32 bits = __float_as_uint(fminf(fabsf(x), 448) * __uint_as_float(BIAS << 23));
-    return bits + (1 << DROPPED - 1) - 1 + (bits >> DROPPED & 1) >> DROPPED | __float_as_uint(x) >> 31 << 7;
-  }
-  static u32 decode(u32 word, int i) {
-    const u32 pair = __byte_perm(0, word, i ? 0x7060 : 0x5040);
-    if (MANTISSA == 2) return pair;
-    return fma_halves(pair & 0x80008000 | pair >> 1 & 0x3f803f80, pack_halves(256, 256), 0);
-  }
-};
-
 using f16 = Wide<false>;
 using bf16 = Wide<true>;
-using q8_0 = Scaled<Bytes, 8, 127>;
-using q4_0 = Scaled<Nibbles, 4, -8>;
-using e4m3 = Scaled<Float8<3>, 8, 448>;
-using e5m2 = Scaled<Float8<2>, 8, 448>;
+using q8_0 = Scaled<Bytes, 8, PEAK_Q8_0>;
+using q4_0 = Scaled<Nibbles, 4, PEAK_Q4_0>;
+using e4m3 = Scaled<Float8<3, PEAK_E4M3>, 8, PEAK_E4M3>;
+using e5m2 = Scaled<Float8<2, PEAK_E5M2>, 8, PEAK_E5M2>;

@@ -56,13 +56,13 @@ def narrowed(x: Array, name: str) -> Array:
     return module_of(x).where(x == x, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0).astype(np.uint16)
 
 
-def for_each_band(x: Array, work: Callable[[slice], None], multiple: int = 1, scale: int = 1) -> None:
-    """Cut the rows of `x` at multiples of `multiple`, into bands `scale` times the usual size.
+def for_each_band(x: Array, work: Callable[[slice], None], multiple: int = 1, light: bool = False) -> None:
+    """Cut the rows of `x` into bands, at multiples of `multiple`. `light` work gets larger ones.
 
     NumPy's bands are shared among the cores. NaN and infinity pass through them without warnings.
     """
     host = module_of(x) is np
-    size = scale * (_HOST_BAND if host else _DEVICE_BAND)
+    size = _HOST_BAND * (8 if light else 1) if host else _DEVICE_BAND
     step = multiple * max(1, size * len(x) // (x.size * multiple))
     bands = [slice(first, min(first + step, len(x))) for first in range(0, len(x), step)]
     quietly = np.errstate(all="ignore")(work)
