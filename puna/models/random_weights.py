@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from puna.errors import PunaError
-from puna.kernels.formats import FORMATS, Format, Tensor
+from puna.kernels.formats import FORMATS, Format, Tensor, scaled
 from puna.models.architectures import outline, rotary
 from puna.models.mixes import favoured
 from puna.models.random_shapes import SHAPES, Settings, Shape
@@ -106,6 +106,8 @@ def random_blocks(
     format: Format, block_count: int, deviation: float, generator: np.random.Generator
 ) -> NDArray[np.uint8]:
     """Flat blocks whose weights lie around zero."""
+    if not format.in_gguf:
+        return scaled.random_blocks(format, block_count, deviation, generator)
     if not format.quantized:
         weights = generator.normal(0, deviation, block_count).astype(np.float32)
         return gguf.quantize(weights, gguf.GGMLQuantizationType(format.ggml_type)).view(np.uint8)

@@ -49,7 +49,7 @@ def quantization(config: Fields) -> dict[str, Any]:
         raise config.error("quantization_config should be a JSON object")
     if not settings:
         return settings
-    allowed = {
+    allowed: dict[str, tuple[object, ...]] = {
         "quant_method": _METHODS,
         "fmt": (None, "e4m3"),
         "expert_dtype": (None, "fp8"),
@@ -120,7 +120,9 @@ def _read_scaled(codes: Tensor, fields: Mapping[str, Tensor], settings: dict[str
         if [size for size in grid if size != 1] == [size for size in stored.shape if size != 1]:
             values = codes.data.reshape(codes.shape)
             return scaled_tensor(_CODES[codes.format.name], values, scales.reshape(grid), block, label)
-    raise PunaError(f"{label} has shape {codes.shape}, and its scales' {stored.shape} fit no block in config.json")
+    raise PunaError(
+        f"{label} has shape {codes.shape}, and its scales' {stored.shape} fit no block in config.json"
+    )
 
 
 def _declared_blocks(settings: dict[str, Any]) -> list[tuple[int, int]]:
@@ -133,7 +135,9 @@ def _declared_blocks(settings: dict[str, Any]) -> list[tuple[int, int]]:
     return [
         (block[0], block[1])
         for block in declared
-        if isinstance(block, list) and len(block) == 2 and all(type(n) is int and 0 < n < 2**31 for n in block)
+        if isinstance(block, list)
+        and len(block) == 2
+        and all(type(n) is int and 0 < n < 2**31 for n in block)
     ]
 
 
@@ -141,7 +145,11 @@ def _read_hqq(fields: Mapping[str, Tensor]) -> Hqq:
     """A layer's settings are stored as small tensors beside its codes."""
 
     def field(key: str, types: Mapping[str, object], count: int | None = None) -> Array:
-        if key not in fields or fields[key].format.name not in types or count not in (None, prod(fields[key].shape)):
+        if (
+            key not in fields
+            or fields[key].format.name not in types
+            or count not in (None, prod(fields[key].shape))
+        ):
             raise PunaError(f"{key} is missing or damaged")
         return as_array(fields[key])
 
@@ -156,9 +164,14 @@ def _read_hqq(fields: Mapping[str, Tensor]) -> Hqq:
     if min(rows, columns, scale.size) < 1:
         raise PunaError("the matrix or its scale is empty")
     group = rows * columns // scale.size  # group_size is absent where a group is a whole row or column
-    shapes, cells = layout((rows, columns), bits, group, axis), fields["W_q"].data  # which may be labelled as floats
+    shapes, cells = (
+        layout((rows, columns), bits, group, axis),
+        fields["W_q"].data,
+    )  # which may be labelled as floats
     if len(cells) != prod(shapes.packed) * np.dtype(shapes.cell).itemsize:
         raise PunaError(f"W_q is not the size that {rows} x {columns} codes of {bits} bits take")
-    matrix = Hqq(cells.view(shapes.cell).reshape(shapes.packed), scale, zero, (rows, columns), bits, group, axis)
+    matrix = Hqq(
+        cells.view(shapes.cell).reshape(shapes.packed), scale, zero, (rows, columns), bits, group, axis
+    )
     checked_layout(matrix)
     return matrix

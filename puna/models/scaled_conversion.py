@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import gcd, isfinite, prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,20 +21,31 @@ from puna.kernels.formats import FORMATS, Tensor
 from puna.kernels.formats.scaled import LEAST_BLOCK, Bytes, fitted
 from puna.kernels.quantizing.arrays import STORAGE, Array, for_each_band, narrowed, on_host, widened
 from puna.kernels.quantizing.assembly import hqq_tensor, scaled_tensor
-from puna.kernels.quantizing.hqq import Hqq, dequantize_hqq, layout, quantize_hqq
-from puna.kernels.quantizing.scaling import Scaled, dequantize_scaled, quantize_dynamic, quantize_fp8
-from puna.models.safetensors_file import WEIGHTS, Entry, read_json, read_safetensors, weight_names, write_safetensors
-from puna.models.scaled_checkpoint import HQQ_PACKINGS, as_array, logical_tensors, quantization
+from puna.kernels.quantizing.hqq import Hqq, dequantize_hqq
+from puna.kernels.quantizing.scaling import dequantize_scaled
+from puna.models.safetensors_file import (
+    WEIGHTS,
+    Entry,
+    read_json,
+    read_safetensors,
+    weight_names,
+    write_safetensors,
+)
+from puna.models.scaled_checkpoint import as_array, logical_tensors, quantization
+from puna.models.scaled_recipe import Recipe
 from puna.models.source import Fields, ModelSource
 from puna.models.vectors import floats
 
 SCALED_TYPES = tuple(name for name, format in FORMATS.items() if not format.in_gguf)
 
-# The layers' large matrices, by GGUF's names and by transformers'. Routers and the delta net's rates are small.
-_LOADED = re.compile(r"blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down|gate_up)(_exps|_shexp)?|ssm_out)\.weight")
-_WRITTEN = re.compile(r"(?!.*(vis|audio|mtp|in_proj_[ab])).*layers\.\d+\..*((_proj\w*|\.w[123])\.weight|experts\.\w+_proj)")
+# The layers' large matrices, by GGUF's names and by transformers'. Routers and the like keep their type.
+_LOADED = re.compile(
+    r"blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down|gate_up)(_exps|_shexp)?|ssm_out)\.weight"
+)
+_WRITTEN = re.compile(
+    r"(?!.*(vis|audio|mtp|in_proj_[ab])).*layers\.\d+\..*((_proj\w*|\.w[123])\.weight|experts\.\w+_proj)"
+)
 _BAND_WEIGHTS = 1 << 26
-_TORCH_TYPES = {"F32": "torch.float32", "F16": "torch.float16", "BF16": "torch.bfloat16"}
 
 
 class Written(NamedTuple):
@@ -43,71 +54,6 @@ class Written(NamedTuple):
     bits_per_weight: float
     nmse: float
     """Over the matrices that were quantized; 0 after a dry run."""
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    name: str
-    span: int
-    """The side of FP8's blocks, or the size of HQQ's groups."""
-    dtype: str = "F16"
-    """Of HQQ's scales and zeros."""
-
-    def quantize(self, x: Array) -> Scaled | Hqq:
-        if self.name == "FP8":
-            return quantize_fp8(x, (self.span, self.span))
-        if self.name == "INT8":
-            return quantize_dynamic(x, "int8", "token")
-        return quantize_hqq(x, FORMATS[self.name].bits, self.span, dtype=self.dtype)
-
-    def entries(self, name: str, shape: tuple[int, ...]) -> dict[str, Entry]:
-        """What a matrix becomes in a file, in the order of the arrays that `quantize` gives."""
-        *stack, rows, columns = shape
-        if self.name == "FP8":
-            grid = (*stack, rows // self.span, columns // self.span)
-            return {name: Entry("F8_E4M3", shape), f"{name}_scale_inv": Entry("F32", grid)}
-        if self.name == "INT8":
-            return {name: Entry("I8", shape), f"{name}_scale": Entry("F32", (rows, 1))}
-        layer, shapes = name.removesuffix(".weight"), layout(shape, FORMATS[self.name].bits, self.span, 1)
-        packed = Entry("U8" if shapes.cell is np.uint8 else "I32", shapes.packed)
-        return {f"{layer}.W_q": packed} | {f"{layer}.{key}": Entry(self.dtype, shapes.scale) for key in ("scale", "zero")}
-
-    def notes(self, name: str, shape: tuple[int, ...]) -> dict[str, Array]:
-        """The settings that HQQ stores with each layer."""
-        if not self.name.startswith("HQQ"):
-            return {}
-        bits = FORMATS[self.name].bits
-        flags = {"quant_scale": False, "quant_zero": False, "offload_meta": False}
-        flags |= {"encoded_state_dict": True, "stores_quant_config": True}
-        texts = {"packing": HQQ_PACKINGS[bits], "compute_dtype": _TORCH_TYPES[self.dtype]}
-        texts["unpack_view_dtype"] = "torch.int32" if bits == 3 else "torch.uint8"
-        arrays: dict[str, Array] = {"shape": np.array(shape, np.int64)}
-        arrays |= {key: np.frombuffer(text.encode(), np.uint8) for key, text in texts.items()}
-        for key, number in (self._hqq_parameters() | flags).items():
-            arrays[key] = np.array(number, np.uint8 if isinstance(number, bool) else np.int32)
-        return {f"{name.removesuffix('.weight')}.{key}": array for key, array in arrays.items()}
-
-    def settings(self, skipped: list[str]) -> dict[str, Any]:
-        """The quantization_config. `skipped` are the modules that keep their floats."""
-        if self.name == "FP8":
-            scheme = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [self.span] * 2}
-            return {"quant_method": "fp8", **scheme, "modules_to_not_convert": skipped}
-        if self.name == "INT8":
-            weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel", "dynamic": False}
-            return {
-                "quant_method": "compressed-tensors",
-                "format": "int-quantized",
-                "quantization_status": "compressed",
-                "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-                "ignore": skipped,
-            }
-        unused = {"scale_quant_params": None, "zero_quant_params": None, "offload_meta": False}
-        inner = {"weight_quant_params": self._hqq_parameters(), **unused}
-        return {"quant_method": "hqq", "quant_config": inner, "skip_modules": skipped}
-
-    def _hqq_parameters(self) -> dict[str, int]:
-        sizes = {"nbits": FORMATS[self.name].bits, "group_size": self.span, "axis": 1}
-        return sizes | {"channel_wise": True, "optimize": True, "round_zero": False, "view_as_float": False}
 
 
 def quantize_source(source: ModelSource, type_name: str, xp: ModuleType) -> ModelSource:
@@ -124,7 +70,7 @@ def quantize_tensor(tensor: Tensor, type_name: str, xp: ModuleType, label: str) 
     whole, columns = FORMATS[type_name], tensor.shape[-1]
     if (format := fitted(whole, columns, columns)) is None:
         return tensor
-    recipe = _Recipe(type_name, format.block_weights if format.has_minimum else whole.block_weights)
+    recipe = Recipe(type_name, format.block_weights if format.has_minimum else whole.block_weights)
 
     def make() -> Bytes:
         out, done = np.empty(format.byte_count(prod(tensor.shape)), np.uint8), 0
@@ -134,7 +80,9 @@ def quantize_tensor(tensor: Tensor, type_name: str, xp: ModuleType, label: str) 
                 packed, scale, zero = map(on_host, result[:3])
                 piece = hqq_tensor(result._replace(packed=packed, scale=scale, zero=zero), label)
             else:
-                piece = scaled_tensor(type_name, on_host(result.codes), on_host(result.scales), result.block, label)
+                piece = scaled_tensor(
+                    type_name, on_host(result.codes), on_host(result.scales), result.block, label
+                )
             out[done : done + piece.nbytes] = piece.data
             done += piece.nbytes
         return out
@@ -163,7 +111,7 @@ def write_folder(
     """Write the checkpoint in `folder` to `out`, whole or not at all, a matrix at a time."""
     if not folder.is_dir():
         raise PunaError(
-            f"{folder}: {type_name} is saved as a Hugging Face folder, whose settings and tokenizer a GGUF lacks; "
+            f"{folder}: {type_name} is saved as a Hugging Face folder, which cannot be made from a GGUF; "
             f"start from the model's checkpoint, or run this file with --quantize {type_name}"
         )
     check_folder(out)
@@ -202,18 +150,22 @@ class _Writer:
         self.chosen = {
             name: tensor.shape
             for name, tensor in tensors.items()
-            if _WRITTEN.fullmatch(name) and len(tensor.shape) > 1 and gcd(*tensor.shape[-2:]) % LEAST_BLOCK == 0
+            if _WRITTEN.fullmatch(name)
+            and len(tensor.shape) > 1
+            and gcd(*tensor.shape[-2:]) % LEAST_BLOCK == 0
         }
         if not self.chosen:
             raise config.error(f"transformers has no {type_name} form of this model's layers; use --quantize")
         transposed = config.metadata.get("model_type") == "gpt_oss"
         if (transposed or type_name != "FP8") and any(len(shape) > 2 for shape in self.chosen.values()):
-            raise config.error(f"transformers has no {type_name} form of these stacked experts; use --quantize")
+            raise config.error(
+                f"transformers has no {type_name} form of these stacked experts; use --quantize"
+            )
         # transformers works out the size of a block from the shapes, so none may be partial.
         sides = (side for shape in self.chosen.values() for side in shape[-2 if type_name == "FP8" else -1 :])
         floating = [tensor for tensor in tensors.values() if tensor.format.name in STORAGE]
         dtype = max(floating, key=lambda tensor: tensor.nbytes).format.name
-        self.recipe = _Recipe(type_name, gcd(FORMATS[type_name].block_weights, *sides), dtype)
+        self.recipe = Recipe(type_name, gcd(FORMATS[type_name].block_weights, *sides), dtype)
         self.entries: dict[str, Entry] = {}
         for name, tensor in tensors.items():
             if name in self.chosen:
@@ -221,21 +173,30 @@ class _Writer:
                 for key, note in self.recipe.notes(name, tensor.shape).items():
                     self.entries[key] = Entry({1: "U8", 4: "I32", 8: "I64"}[note.itemsize], note.shape)
             else:
-                self.entries[name] = Entry(tensor.format.name if tensor.format.block_weights == 1 else dtype, tensor.shape)
+                self.entries[name] = Entry(
+                    tensor.format.name if tensor.format.block_weights == 1 else dtype, tensor.shape
+                )
 
     def write(self, out: Path, progress: bool) -> None:
         out.mkdir()
         console = Console(stderr=True)
         quiet = not (progress and console.is_terminal)
-        names = track(self.tensors, f"Writing {self.recipe.name}", console=console, transient=True, disable=quiet)
-        write_safetensors(out / WEIGHTS, self.entries, (piece for name in names for piece in self._pieces(name)))
+        names = track(
+            self.tensors, f"Writing {self.recipe.name}", console=console, transient=True, disable=quiet
+        )
+        write_safetensors(
+            out / WEIGHTS, self.entries, (piece for name in names for piece in self._pieces(name))
+        )
         for file in self.config.path.parent.iterdir():
             wanted = file.suffix in (".json", ".jinja", ".txt", ".model") or file.name.startswith("LICENSE")
             if wanted and file.is_file() and not file.name.endswith(".index.json"):
                 shutil.copyfile(file, out / file.name)
         kept = (name for name, t in self.tensors.items() if len(t.shape) == 2 and name not in self.chosen)
         skipped = sorted({"lm_head", *(name.removesuffix(".weight") for name in kept)})
-        settings: dict[str, Any] = {**self.config.metadata, "quantization_config": self.recipe.settings(skipped)}
+        settings: dict[str, Any] = {
+            **self.config.metadata,
+            "quantization_config": self.recipe.settings(skipped),
+        }
         if isinstance(settings.get("text_config"), dict):
             settings["text_config"].pop("quantization_config", None)
         (out / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
@@ -246,12 +207,22 @@ class _Writer:
             yield from self.recipe.notes(name, tensor.shape).items()
             for values in _bands(tensor, tensor.shape[-2]):
                 result = self.recipe.quantize(x := self.xp.asarray(values))
-                self._measure(name, x, dequantize_hqq(result) if isinstance(result, Hqq) else dequantize_scaled(result))
+                self._measure(
+                    name, x, dequantize_hqq(result) if isinstance(result, Hqq) else dequantize_scaled(result)
+                )
                 yield from zip(self.recipe.entries(name, tensor.shape), map(on_host, result), strict=False)
-        elif name.endswith((".weight", ".bias")) and tensor.format.name in FORMATS and tensor.shape and tensor.nbytes:
+        elif (
+            name.endswith((".weight", ".bias"))
+            and tensor.format.name in FORMATS
+            and tensor.shape
+            and tensor.nbytes
+        ):
             for values in _bands(tensor, _BAND_WEIGHTS // tensor.shape[-1] + 1):
                 self._require_finite(name, np.isfinite(widened(values)).all())
-                yield name, values if tensor.format.block_weights == 1 else narrowed(values, self.recipe.dtype)
+                yield (
+                    name,
+                    values if tensor.format.block_weights == 1 else narrowed(values, self.recipe.dtype),
+                )
         else:
             yield name, tensor.data
 
@@ -270,7 +241,9 @@ class _Writer:
     def _require_finite(self, name: str, finite: bool | np.bool) -> None:
         if not finite:
             folder = self.config.path.parent
-            raise PunaError(f"{folder}: tensor {name!r} holds NaN or infinity, or is too large for {self.recipe.name}")
+            raise PunaError(
+                f"{folder}: tensor {name!r} holds NaN or infinity, or is too large for {self.recipe.name}"
+            )
 
 
 def _bands(tensor: Tensor, rows: int) -> Iterator[Array]:

@@ -43,7 +43,7 @@ inline void store(T* to, Make make) {
   *(Vector<T>*)to = vector;
 }
 
-// Defines: CODES, one of the three structs; LARGEST, its limit; HEIGHT and WIDTH of a block.
+// Defines: CODES, one of the three structs; LARGEST, its limit; BLOCK_ROWS; BLOCK_COLUMNS.
 #ifdef CODES
 
 inline float e4m3_or_480(u32 code) { return half_to_float(shrunk_e4m3(code, 0)) * E4M3_SHRINK; }
@@ -88,14 +88,14 @@ inline float quotient(float x, float divisor, float reciprocal) {
 
 extern "C" __global__ void __launch_bounds__(TEAM > 256 ? TEAM : 256)
     quantize(u8* codes, float* scales, const Bits* x, u32 rows, u32 columns, u32 stride) {
-  const u32 block = blockIdx.x * (blockDim.x / TEAM) + threadIdx.x / TEAM, across = ceil_div(columns, WIDTH);
-  const u32 top = block / across * HEIGHT, left = block % across * WIDTH;
+  const u32 block = blockIdx.x * (blockDim.x / TEAM) + threadIdx.x / TEAM, across = ceil_div(columns, BLOCK_COLUMNS);
+  const u32 top = block / across * BLOCK_ROWS, left = block % across * BLOCK_COLUMNS;
   const auto for_each_vector = [&](auto body) {
 #pragma unroll
     for (int i = 0; i < LOADS; i++) {
       const u32 at = (i * TEAM + threadIdx.x % TEAM) * VECTOR;
-      const u32 row = top + at / WIDTH, column = left + at % WIDTH;
-      if (at < HEIGHT * WIDTH && row < rows && column < columns) body(i, size_t(row), column);
+      const u32 row = top + at / BLOCK_COLUMNS, column = left + at % BLOCK_COLUMNS;
+      if (at < BLOCK_ROWS * BLOCK_COLUMNS && row < rows && column < columns) body(i, size_t(row), column);
     }
   };
   Vector<Bits> loaded[LOADS] = {};
@@ -125,7 +125,7 @@ extern "C" __global__ void dequantize(Bits* out, const u8* codes, const float* s
   for (int i = 0; i < LOADS; i++) {
     const u32 row = min(top + i, rows - 1);
     loaded[i] = load(codes + size_t(row) * stride + column);
-    factors[i] = scales[size_t(row / HEIGHT) * ceil_div(columns, WIDTH) + column / WIDTH];
+    factors[i] = scales[size_t(row / BLOCK_ROWS) * ceil_div(columns, BLOCK_COLUMNS) + column / BLOCK_COLUMNS];
   }
 #pragma unroll
   for (int i = 0; i < LOADS; i++) {
@@ -137,7 +137,8 @@ extern "C" __global__ void dequantize(Bits* out, const u8* codes, const float* s
 
 #endif
 
-// Defines: CELL, BITS and SLABS of the packing; LINE, the type of scales and zeros; AXIS; COLUMNS of the codes.
+// Defines: CELL, CODE_BITS and SLABS of the packing; LINE, the type of scales and zeros; AXIS; COLUMNS of the
+// codes.
 #else
 
 using Line = Stored<LINE>::Bits;
@@ -153,12 +154,16 @@ inline Vector<Line> load_line(const Line* values, size_t row, u32 column) {
 
 // A thread has LOADS vectors of cells, and so that many of each slab.
 extern "C" __global__ void dequantize(Bits* __restrict__ out, const CELL* __restrict__ cells,
-                                      const Line* __restrict__ scales, const Line* __restrict__ zeros, u32 rows) {
+                                      const Line* __restrict__ scales, const Line* __restrict__ zeros,
+                                      u32 rows) {
   const u32 slab_rows = ceil_div(rows, SLABS);
-  const auto place = [&](int i) { return (size_t(blockIdx.x * LOADS + i) * blockDim.x + threadIdx.x) * VECTOR; };
+  const auto place = [&](int i) {
+    return (size_t(blockIdx.x * LOADS + i) * blockDim.x + threadIdx.x) * VECTOR;
+  };
   Vector<CELL> loaded[LOADS];
 #pragma unroll
-  for (int i = 0; i < LOADS; i++) loaded[i] = load(cells + min(place(i), size_t(slab_rows) * COLUMNS - VECTOR));
+  for (int i = 0; i < LOADS; i++)
+    loaded[i] = load(cells + min(place(i), size_t(slab_rows) * COLUMNS - VECTOR));
   Vector<Line> scale[LOADS][SLABS], zero[LOADS][SLABS];
   const auto for_each_vector = [&](auto body) {
 #pragma unroll
@@ -174,7 +179,7 @@ extern "C" __global__ void dequantize(Bits* __restrict__ out, const CELL* __rest
   for_each_vector([&](int i, int slab, size_t row, u32 column, bool inside) {
     if (!inside) return;
     store(out + row * COLUMNS + column, [&](int j) {
-      const float code = small_float(bit_field(loaded[i].at[j], SLABS - 1 - slab, BITS));
+      const float code = small_float(bit_field(loaded[i].at[j], SLABS - 1 - slab, CODE_BITS));
       return Stored<FLOAT>::of((code - LINE::value(zero[i][slab].at[j])) * LINE::value(scale[i][slab].at[j]));
     });
   });

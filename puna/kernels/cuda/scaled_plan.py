@@ -36,10 +36,12 @@ def plan_hqq(
     """`names` are the types of the matrix, and of its scales and zeros."""
     loads = ceil_div(_LOADS, slabs)
     types = {"FLOAT": names[0], "LINE": names[1], "CELL": "u32" if bits == 3 else "u8"}
-    sizes = {"VECTOR": vector, "LOADS": loads, "BITS": bits, "SLABS": slabs, "COLUMNS": cells[1]}
+    sizes = {"VECTOR": vector, "LOADS": loads, "CODE_BITS": bits, "SLABS": slabs, "COLUMNS": cells[1]}
     program = Program.of("scaled.cu", device, AXIS=axis, **types, **sizes)
-    return Kernel(program, "dequantize", (ceil_div(cells[0] * cells[1], vector * loads * _THREADS), 1, 1), _THREADS)
+    return Kernel(
+        program, "dequantize", (ceil_div(cells[0] * cells[1], vector * loads * _THREADS), 1, 1), _THREADS
+    )
 
 
 def _codes(kind: str, block: Pair) -> dict[str, int | str]:
-    return {"CODES": kind, "LARGEST": RANGES[kind].largest, "HEIGHT": block[0], "WIDTH": block[1]}
+    return {"CODES": kind, "LARGEST": RANGES[kind].largest, "BLOCK_ROWS": block[0], "BLOCK_COLUMNS": block[1]}

@@ -55,7 +55,7 @@ def pack(format: Format, blocks: Bytes, codes: Bytes, scales: NDArray[Any], zero
         words = np.ascontiguousarray(codes).reshape(-1).view(np.uint32).reshape(-1, 8 // width)
         if width != format.bits:
             words = words >> first & (2**width - 1) * 0x01010101
-        merged = words[:, 0]
+        merged: NDArray[Any] = words[:, 0]
         for place in range(1, 8 // width):
             merged = merged | words[:, place] << place * width
         _plane(format, blocks, first, width)[:] = merged.view(np.uint8).reshape(len(blocks), -1)
@@ -67,7 +67,7 @@ def decode(format: Format, blocks: Bytes) -> NDArray[np.float32]:
     headers, codes = blocks[:, :HEADER_BYTES], blocks[:, HEADER_BYTES:]
     weights: NDArray[np.float32]
     if not format.has_minimum:
-        weights = (codes.view(np.int8) if format.quantized else E4M3.take(codes)) * headers.view(np.float32)
+        weights = headers.view(np.float32) * (codes.view(np.int8) if format.quantized else E4M3.take(codes))
         return weights.reshape(-1)
     levels = np.zeros((len(blocks), format.block_weights), np.uint8)
     for first, width in planes(format.bits):

@@ -25,8 +25,13 @@ def scaled_tensor(name: str, codes: Array, scales: Array, block: tuple[int, int]
     format = fitted(FORMATS[name], columns, min(block[1], columns))
     if format is None:
         matrices = [Scaled(*pair, block, KINDS[name]) for pair in zip(stack, grids, strict=True)]
-        return _expanded(codes.shape, lambda: np.stack([dequantize_scaled(m, "F16") for m in matrices]), label)
-    all_rows, grid_columns = stack.reshape(-1, columns), np.arange(0, columns, format.block_weights) // block[1]
+        return _expanded(
+            codes.shape, lambda: np.stack([dequantize_scaled(m, "F16") for m in matrices]), label
+        )
+    all_rows, grid_columns = (
+        stack.reshape(-1, columns),
+        np.arange(0, columns, format.block_weights) // block[1],
+    )
 
     def fill(blocks: Bytes, band: slice) -> None:
         matrix, row = np.divmod(np.arange(band.start, band.stop), rows)
@@ -48,7 +53,9 @@ def hqq_tensor(matrix: Hqq, label: str) -> Tensor:
     def fill(blocks: Bytes, band: slice) -> None:
         start, stop = band.start * columns, band.stop * columns
         groups = np.arange(start, stop, format.block_weights) // matrix.group
-        scales, zeros = (_halves(part.reshape(-1).take(groups), label) for part in (matrix.scale, matrix.zero))
+        scales, zeros = (
+            _halves(part.reshape(-1).take(groups), label) for part in (matrix.scale, matrix.zero)
+        )
         pack(format, blocks, unpack(matrix, start, stop), scales, zeros)
 
     return _assembled(format, matrix.shape, fill)
