@@ -223,7 +223,9 @@ def test_blocks_decode_on_the_host(name):
 @pytest.mark.parametrize(("name", "width"), [("FP8", 32), ("INT8", 64), ("HQQ3", 32)])
 def test_narrow_blocks_with_tiny_scales_multiply(backend, name, width, tokens):
     """As f16, the scales of FP8 and INT8 here would be subnormal."""
-    tensor = random_scaled(scaled.fitted(FORMATS[name], width, width), 40, 576, np.random.default_rng(0), 1e-4)
+    tensor = random_scaled(
+        scaled.fitted(FORMATS[name], width, width), 40, 576, np.random.default_rng(0), 1e-4
+    )
     check(Product(backend, "project", [tensor], tokens))
 
 

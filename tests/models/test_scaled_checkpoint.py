@@ -15,8 +15,16 @@ from tests.kernels.oracle import nmse, weights
 from tests.kernels.test_scaled import random_hqq, spread
 
 NAMES = {
-    **{"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int8": "I8", "uint8": "U8", "int32": "I32"},
-    **{"int64": "I64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e8m0fnu": "F8_E8M0"},
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "int8": "I8",
+    "uint8": "U8",
+    "int32": "I32",
+    "int64": "I64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
 }
 VALUES = np.random.default_rng(0).normal(0, 30, (136, 320)).clip(-127, 127)
 FP8, INT8 = VALUES.astype(ml_dtypes.float8_e4m3fn), VALUES.astype(np.int8)
@@ -25,7 +33,11 @@ GRID = np.ones((2, 3), np.float32)
 
 
 def compressed(format, **scheme):
-    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"g": {"weights": scheme}}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": format,
+        "config_groups": {"g": {"weights": scheme}},
+    }
 
 
 def read(settings, nested=False, **arrays):
@@ -35,7 +47,9 @@ def read(settings, nested=False, **arrays):
         f"x.{key}": Tensor(DTYPES[NAMES[x.dtype.name]], x.shape, np.ravel(x).view(np.uint8))
         for key, x in arrays.items()
     }
-    tensors = logical_tensors(Fields(Path("m/config.json"), {"text_config": config} if nested else config), stored)
+    tensors = logical_tensors(
+        Fields(Path("m/config.json"), {"text_config": config} if nested else config), stored
+    )
     assert list(tensors) == ["x.weight"]
     return weights(tensors["x.weight"])
 
@@ -43,8 +57,13 @@ def read(settings, nested=False, **arrays):
 def hqq_layer(matrix, **changes):
     packing = f"{matrix.bits}bit_{32 if matrix.bits == 3 else 'u8'}"
     return {
-        **{"W_q": matrix.packed, "scale": matrix.scale, "zero": matrix.zero, "shape": np.int64(matrix.shape)},
-        **{"axis": np.int32(matrix.axis), "packing": np.uint8(list(packing.encode())), "quant_zero": np.uint8(0)},
+        "W_q": matrix.packed,
+        "scale": matrix.scale,
+        "zero": matrix.zero,
+        "shape": np.int64(matrix.shape),
+        "axis": np.int32(matrix.axis),
+        "packing": np.uint8(list(packing.encode())),
+        "quant_zero": np.uint8(0),
     } | changes
 
 
@@ -54,10 +73,24 @@ def hqq_layer(matrix, **changes):
         (BLOCKWISE, FP8, "weight_scale_inv", np.float32, (2, 3), (128, 128)),
         (BLOCKWISE, FP8, "weight_scale_inv", ml_dtypes.bfloat16, (2, 3), (128, 128)),
         (BLOCKWISE, FP8, "weight_scale_inv", ml_dtypes.float8_e8m0fnu, (2, 3), (128, 128)),
-        ({"quant_method": "fp8", "weight_block_size": None}, FP8, "weight_scale_inv", np.float32, (), (136, 320)),
+        (
+            {"quant_method": "fp8", "weight_block_size": None},
+            FP8,
+            "weight_scale_inv",
+            np.float32,
+            (),
+            (136, 320),
+        ),
         ({"quant_method": "fp8"}, FP8, "weight_scale", np.float32, (1,), (136, 320)),
         ({"quant_method": "fbgemm_fp8"}, FP8, "weight_scale", np.float32, (136, 1), (1, 320)),
-        (compressed("float-quantized", block_structure=[64, 96]), FP8, "weight_scale", "f2", (3, 4), (64, 96)),
+        (
+            compressed("float-quantized", block_structure=[64, 96]),
+            FP8,
+            "weight_scale",
+            "f2",
+            (3, 4),
+            (64, 96),
+        ),
         (compressed("int-quantized"), INT8, "weight_scale", ml_dtypes.bfloat16, (136, 1), (1, 320)),
         (compressed("int-quantized", group_size=64), INT8, "weight_scale", np.float32, (136, 5), (1, 64)),
     ],

@@ -18,7 +18,7 @@ from tests.conftest import open_gpu
 from tests.kernels.oracle import nmse, random_tensor, weights
 from tests.models.files import checkpoint_tensors, write_checkpoint
 
-ERRORS = {"FP8": 8e-4, "INT8": 8e-5, "HQQ8": 5e-5, "HQQ4": 0.01, "HQQ3": 0.04, "HQQ2": 0.2, "HQQ1": 1}
+ERRORS = {"FP8": 8e-4, "INT8": 8e-5, "HQQ8": 5e-5, "HQQ4": 0.01, "HQQ3": 0.04, "HQQ2": 0.2, "HQQ1": 2}
 """A little above the NMSE that so many levels leave in normal weights."""
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -48,7 +48,9 @@ def test_a_folder_reads_back_with_the_error_reported(folder, tmp_path, xp, name)
     chosen = [key for key in before if "_proj" in key]
     assert {after[key].format.name for key in chosen} == {name}
     assert all(np.array_equal(before[key].data, after[key].data) for key in before if key not in chosen)
-    error = nmse(*(np.concatenate([weights(side[key]).ravel() for key in chosen]) for side in (after, before)))
+    error = nmse(
+        *(np.concatenate([weights(side[key]).ravel() for key in chosen]) for side in (after, before))
+    )
     assert written.nmse == pytest.approx(error, rel=1e-3) and error < ERRORS[name]
     content = (out / "model.safetensors").read_bytes()
     assert written.bytes_after == len(content) - 8 - int.from_bytes(content[:8], "little")

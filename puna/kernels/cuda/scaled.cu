@@ -88,7 +88,8 @@ inline float quotient(float x, float divisor, float reciprocal) {
 
 extern "C" __global__ void __launch_bounds__(TEAM > 256 ? TEAM : 256)
     quantize(u8* codes, float* scales, const Bits* x, u32 rows, u32 columns, u32 stride) {
-  const u32 block = blockIdx.x * (blockDim.x / TEAM) + threadIdx.x / TEAM, across = ceil_div(columns, BLOCK_COLUMNS);
+  const u32 block = blockIdx.x * (blockDim.x / TEAM) + threadIdx.x / TEAM,
+            across = ceil_div(columns, BLOCK_COLUMNS);
   const u32 top = block / across * BLOCK_ROWS, left = block % across * BLOCK_COLUMNS;
   const auto for_each_vector = [&](auto body) {
 #pragma unroll
