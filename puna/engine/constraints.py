@@ -31,6 +31,7 @@ def _one_line(message: str) -> str:
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     told = next((line for line in lines if line.startswith("error: ")), lines[0])
     told = re.sub(r"^(error: |at \d+\(\d+\): |failed to compile JSON schema: )+", "", told)
+    told = told.replace("NoExtensionBias", "no token can follow")
     return "".join(c if c.isprintable() else " " for c in told)[:300]
 
 

@@ -24,7 +24,7 @@ class Costs(NamedTuple):
     """A larger step is much dearer."""
 
 
-COSTS = {"CUDA": Costs(0.25, 0.03, 8), "CPU": Costs(0.05, 0.15, 16)}
+COSTS = {"CUDA": Costs(0.25, 0.03, 8), "CPU": Costs(0.05, 0.23, 16)}
 
 
 def allot(

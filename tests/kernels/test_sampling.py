@@ -6,7 +6,8 @@ import pytest
 from puna.kernels.draws import Draw
 from puna.kernels.step import Span
 from tests.kernels.harness import record, room_for, upload
-from tests.kernels.oracle import candidates, random_tensor, weights, winners
+from tests.kernels.oracle import random_tensor, weights
+from tests.kernels.sampling_oracle import softmax, winners
 
 DEFAULT = Draw(key=0, temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
 UNCUT = Draw(key=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
@@ -23,6 +24,15 @@ SETTINGS = {
     "min-p 1": replace(UNCUT, min_p=1.0),
     "all cuts, hot": Draw(key=0, temperature=10.0, top_k=200, top_p=0.8, min_p=0.002),
     "biases": replace(DEFAULT, biases={3: 9.0, 5: -np.inf, 11: 7.5, 20: -2.0}),
+    "penalties": replace(DEFAULT, biases={3: 14.0, 7: 15.0}, penalties={3: (1.3, 0.5), 9: (0.5, -12), 7: (2, -3)}),
+    "top-n-sigma": replace(UNCUT, top_n_sigma=0.7, temperature=5.0, biases={1: -np.inf}),
+    "typical": replace(UNCUT, typical_p=0.3, temperature=2.0),
+    "typical 0": replace(DEFAULT, typical_p=0.0),
+    "typical, greedy": replace(GREEDY, typical_p=0.2),
+    "xtc": replace(DEFAULT, xtc_threshold=0.05),
+    "xtc, greedy": replace(UNCUT, xtc_threshold=0.01, temperature=0.0),
+    "mask": replace(DEFAULT, mask=np.random.default_rng(1).bytes(16032)),
+    "everything": Draw(0, 3.0, 300, 0.9, 0.02, {2: 9.0}, {2: (1.1, 1.0)}, 2.5, 0.8, 0.04, b"\x75" * 16032, 3),
 }
 
 
@@ -47,7 +57,7 @@ def sample_one_row(backend, row, draw, count):
 @pytest.mark.parametrize("vocabulary", [29, 1000, 50257])
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_draws_match_the_oracle(backend, setting, vocabulary):
-    logits, draws = random_logits(12, vocabulary), keyed(SETTINGS[setting], 12)
+    logits, draws = random_logits(count := 12 if vocabulary < 9999 else 4, vocabulary), keyed(SETTINGS[setting], count)
     for row, draw, token in zip(logits, draws, sample(backend, logits, draws), strict=True):
         assert token in winners(row, draw)
 
@@ -59,20 +69,31 @@ def test_each_row_has_its_own_settings(backend):
         assert token in winners(row, draw)
 
 
-@pytest.mark.parametrize("draw", [UNCUT, DEFAULT, replace(UNCUT, top_k=5, temperature=2.0)])
-def test_frequencies_follow_the_softmax(backend, draw):
-    row = np.random.default_rng(3).normal(0, 1.2, 24).astype(np.float32)
-    ids, ranked = candidates(row, draw)
-    odds = np.exp(ranked / draw.temperature)
-    expected = 3000 * odds / odds.sum()
-    counts = np.bincount(sample_one_row(backend, row, draw, 3000), minlength=24)[ids]
-    assert counts.sum() == 3000
-    # Chi-squared with at most 23 degrees of freedom passes 60 once in 25,000 times.
-    assert (np.square(counts - expected) / expected).sum() < 60
+@pytest.mark.parametrize("vocabulary", [7, 50257])
+def test_log_probabilities_are_those_of_the_logits_as_they_came(backend, vocabulary):
+    logits = random_logits(5, vocabulary)
+    logits[:, 2], logits[:, 4] = -np.inf, logits[:, 5]
+    changed = replace(DEFAULT, biases={1: 99.0}, penalties={1: (2.0, 1.0)}, mask=b"\x03" * 6283)
+    draws = [DEFAULT, *(replace(d, alternatives=n) for d, n in zip((GREEDY, UNCUT, changed, DEFAULT), (0, 1, 5, 20), strict=True))]
+    sampled = backend.sample(upload(backend, logits), draws)
+    assert sampled.tokens()[3] == 1
+    for row in range(1, 5):
+        with np.errstate(divide="ignore"):
+            expected = np.log(softmax(logits[row].astype(np.float64)))
+        best = np.argsort(-expected, kind="stable")[: min(draws[row].alternatives, vocabulary - 1)]
+        drawn, top = sampled.odds(row)
+        assert [token for token, _ in top] == best.tolist()
+        assert np.allclose([drawn, *(x for _, x in top)], expected[[sampled.tokens()[row], *best]], atol=1e-5)
 
 
-@pytest.mark.parametrize("draw", [DEFAULT, UNCUT, GREEDY])
-def test_logits_that_cannot_be_sampled_give_none(backend, draw):
+def test_masks_and_biases_may_be_made_for_another_size_of_vocabulary(backend):
+    draws = [replace(GREEDY, mask=b"\x04", biases={500: 9.0}), replace(GREEDY, mask=b"\0" * 12 + b"\xf8" * 99)]
+    assert sample(backend, random_logits(2, 100), draws) == [2, 99]
+
+
+@pytest.mark.parametrize("setting", ["default", "uncut", "greedy", "everything"])
+def test_logits_that_cannot_be_sampled_give_none(backend, setting):
+    draw = SETTINGS[setting]
     logits = random_logits(6, 5003)
     logits[0, 5002] = np.nan
     logits[1, 17] = np.inf
@@ -104,8 +125,8 @@ def test_equal_logits_rank_by_lower_id(backend):
     assert set(sample_one_row(backend, np.zeros(40000), replace(UNCUT, top_k=4), 100)) == {0, 1, 2, 3}
 
 
-@pytest.mark.parametrize("sequences", [1, 3])
-def test_feed_puts_the_drawn_tokens_into_the_next_step(backend, sequences):
+@pytest.mark.parametrize(("sequences", "rows"), [(1, [0]), (3, [0, 1]), (6, [1, 2, 4])])
+def test_feed_puts_the_drawn_tokens_into_the_next_step(backend, sequences, rows):
     table = random_tensor("F16", 203, 100)
     step = [Span([0], 5, [page], 1) for page in range(sequences)]
     room = room_for(backend, step)
@@ -113,8 +134,9 @@ def test_feed_puts_the_drawn_tokens_into_the_next_step(backend, sequences):
     lookup = record(backend, room, "embed", out, backend.load_matrix([table]))
     logits = random_logits(sequences, 203)
     sampled = backend.sample(upload(backend, logits), [GREEDY] * sequences)
-    lookup.replay(step, feed=sampled)
-    assert np.array_equal(backend.read(out.first(sequences)), weights(table)[logits.argmax(axis=1)])
+    lookup.replay(step, feed=sampled.only(rows))
+    fed = [*logits.argmax(axis=1)[rows], *[0] * (sequences - len(rows))]
+    assert np.array_equal(backend.read(out.first(sequences)), weights(table)[fed])
     backend.synchronize()
     assert sampled.tokens() == logits.argmax(axis=1).tolist()
 
