@@ -146,11 +146,10 @@ using Line = Stored<LINE>::Bits;
 
 // The scales, or the zeros, of a vector.
 inline Vector<Line> load_line(const Line* values, size_t row, u32 column) {
-  if constexpr (AXIS == 0) return load(values + column);
   Vector<Line> same;
 #pragma unroll
-  for (Line& value : same.at) value = values[row];
-  return same;
+  for (Line& value : same.at) value = AXIS ? values[row] : 0;
+  return AXIS ? same : load(values + column);
 }
 
 // A thread has LOADS vectors of cells, and so that many of each slab.
