@@ -20,6 +20,8 @@ _found: WeakKeyDictionary[Tokenizer, tuple[tuple[str, ...], Breakers]] = WeakKey
 
 
 def count_penalties(recent: list[int], repeat: float, presence: float, frequency: float) -> Penalties:
+    if not frequency:
+        return dict.fromkeys(recent, (repeat, presence))
     return {token: (repeat, presence + count * frequency) for token, count in Counter(recent).items()}
 
 
@@ -32,7 +34,9 @@ class Dry(NamedTuple):
     breakers: Breakers
 
     def add_to(self, penalties: Penalties, recent: list[int]) -> None:
-        if len(recent) <= self.allowed_length or (limit := self._since_breaker(recent)) < self.allowed_length:
+        if len(recent) <= self.allowed_length or (self.allowed_length and recent.count(recent[-1]) == 1):
+            return
+        if (limit := self._since_breaker(recent)) < self.allowed_length:
             return
         longest: dict[int, int] = {}
         for back, length in enumerate(_overlaps(recent[::-1]), 1):
@@ -46,7 +50,8 @@ class Dry(NamedTuple):
 
     def _since_breaker(self, recent: list[int]) -> int:
         for after in range(len(recent), 0, -1):
-            tails = self.breakers.get(recent[after - 1], ())
+            if (tails := self.breakers.get(recent[after - 1])) is None:
+                continue
             if whole := [len(tail) for tail in tails if tuple(recent[after : after + len(tail)]) == tail]:
                 return len(recent) - after - max(whole)
         return len(recent)

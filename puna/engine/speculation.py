@@ -38,7 +38,7 @@ def allot(
     offers = [
         (chance, request)
         for request, each in chances.items()
-        for chance in takewhile(costs.token.__lt__, accumulate(islice(each, most), mul))
+        for chance in takewhile(lambda chance: chance > costs.token, accumulate(islice(each, most), mul))
     ]
     tokens, cost = float(len(chances)), 1 + costs.token * (len(chances) - 1)
     best: dict[Request, int] = {}

@@ -42,10 +42,10 @@ class Draw:
 
     def changes(self, vocabulary: int) -> list[tuple[int, float, float, float]]:
         """Each token that has a bias or a penalty: its id, bias, factor and amount."""
-        return [
-            (token, self.biases.get(token, 0.0), *self.penalties.get(token, (1.0, 0.0)))
-            for token in self.biases.keys() | self.penalties.keys()
-            if token < vocabulary
+        biases, penalties = self.biases, self.penalties
+        found = [(t, biases.get(t, 0.0), f, a) for t, (f, a) in penalties.items() if t < vocabulary]
+        return found + [
+            (t, bias, 1.0, 0.0) for t, bias in biases.items() if t < vocabulary and t not in penalties
         ]
 
 

@@ -38,13 +38,20 @@ def random_expression(rng, depth, rules):
         return spelling, lambda text, at: {at + 1} if at < len(text) and text[at] in letters else set()
     if kind == "rule":  # after a character, since llama.cpp refuses left recursion
         name = rng.choice(list(rules))
-        return f'("c" {name})?', lambda text, at: {at} | (rules[name](text, at + 1) if text[at : at + 1] == "c" else set())
+        return (
+            f'("c" {name})?',
+            lambda text, at: {at} | (rules[name](text, at + 1) if text[at : at + 1] == "c" else set()),
+        )
     (one, first), (other, second) = (random_expression(rng, depth - 1, rules) for _ in "12")
     if kind == "sequence":
-        return f"{one} {other}", lambda text, at: {end for mid in first(text, at) for end in second(text, mid)}
+        return f"{one} {other}", lambda text, at: {
+            end for mid in first(text, at) for end in second(text, mid)
+        }
     if kind == "choice":
         return f"({one} | {other})", lambda text, at: first(text, at) | second(text, at)
-    mark, least, most = rng.choice([("*", 0, 9), ("+", 1, 9), ("?", 0, 1), ("{2}", 2, 2), ("{1,3}", 1, 3), ("{2,}", 2, 9), ("{0}", 0, 0)])
+    mark, least, most = rng.choice(
+        [("*", 0, 9), ("+", 1, 9), ("?", 0, 1), ("{2}", 2, 2), ("{1,3}", 1, 3), ("{2,}", 2, 9), ("{0}", 0, 0)]
+    )
 
     def repeated(text, at):
         ends = [{at}]
@@ -77,7 +84,11 @@ def test_random_grammars_accept_what_a_plain_recognizer_does():
     [
         ('root ::= word "s"\nword ::= [a-z]+', ["cats", "ss"], ["cat", "s"]),
         ('\ufeff# note\r\nroot ::=\r\n  "a" |\r\n  ( "b" # why\r\n "c" )\r\n\r\n', ["a", "bc"], ["b", ""]),
-        (r'root ::= "\x41\u00e9\n\"\\/@a" [\[\]^-] [^\u4e00-\u9fff]', ['A\xe9\n"\\/@a-\U0001f600'], ['A\xe9\n"\\/@a-\u4e2d']),
+        (
+            r'root ::= "\x41\u00e9\n\"\\/@a" [\[\]^-] [^\u4e00-\u9fff]',
+            ['A\xe9\n"\\/@a-\U0001f600'],
+            ['A\xe9\n"\\/@a-\u4e2d'],
+        ),
         ('root ::= "ab"{ 2 , 3 } | | "c"+?', ["abab", "ababab", "", "cc"], ["ab", "abb"]),
         ('root ::= "a"\nroot ::= "b" .', ["b\n", "b\xe9"], ["a", "b"]),
         ('root ::= "a"{1,2001}', ["a" * 2002], [""]),
@@ -125,13 +136,17 @@ def test_a_model_that_knows_nothing_keeps_to_each_constraint(backend, ready):
     model = model_for(SOURCE, Watched(backend, ready))
     fields = {"n": {"type": "integer", "minimum": 3, "maximum": 77}, "s": {"type": "string", "maxLength": 5}}
     schema = {"type": "object", "properties": fields, "required": ["n", "s"], "additionalProperties": False}
-    constraints = Constraint.json(schema), Constraint.regex(r"\d{3}[α-ω]+\.?"), Constraint.gbnf('root ::= "(" root ")" | "x"')
+    constraints = (
+        Constraint.json(schema),
+        Constraint.regex(r"\d{3}[à-ö]+\.?"),
+        Constraint.gbnf('root ::= "(" root ")" | "x"'),
+    )
     for seed, ignore_eos in (0, False), (1, True):
         sampling = Sampling(seed=seed, ignore_eos=ignore_eos, logit_bias={TOKENIZER.encode(".")[-1]: 3})
         answers = [model.generate("hi", constraint=c, sampling=sampling, max_tokens=200) for c in constraints]
         record, code, nest = map("".join, answers)
         assert 3 <= json.loads(record)["n"] <= 77 and len(json.loads(record)["s"]) <= 5
-        assert re.fullmatch(r"[0-9]{3}[α-ω]+\.?", code)
+        assert re.fullmatch(r"[0-9]{3}[à-ö]+\.?", code)
         assert nest == "(" * (len(nest) // 2) + "x" + ")" * (len(nest) // 2)
         assert [answer.finish_reason for answer in answers] == ["end"] * 3
     assert bool(model.runner.backend.fed) != ready

@@ -73,7 +73,10 @@ def drawn_as(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, **others):
             {"frequency_penalty": 0.5, "repeat_last_n": -1},
             drawn_as(penalties={token: (1, PAST.count(token) / 2) for token in PAST}),
         ),
-        ({"dry_multiplier": 2, "dry_allowed_length": 1, "dry_sequence_breakers": []}, drawn_as(penalties={9: (1, 3.5), 0: (1, 2)})),
+        (
+            {"dry_multiplier": 2, "dry_allowed_length": 1, "dry_sequence_breakers": []},
+            drawn_as(penalties={9: (1, 3.5), 0: (1, 2)}),
+        ),
     ],
 )
 def test_each_setting_draws_from_its_distribution(backend, given, chances):

@@ -24,7 +24,9 @@ SETTINGS = {
     "min-p 1": replace(UNCUT, min_p=1.0),
     "all cuts, hot": Draw(key=0, temperature=10.0, top_k=200, top_p=0.8, min_p=0.002),
     "biases": replace(DEFAULT, biases={3: 9.0, 5: -np.inf, 11: 7.5, 20: -2.0}),
-    "penalties": replace(DEFAULT, biases={3: 14.0, 7: 15.0}, penalties={3: (1.3, 0.5), 9: (0.5, -12), 7: (2, -3)}),
+    "penalties": replace(
+        DEFAULT, biases={3: 14.0, 7: 15.0}, penalties={3: (1.3, 0.5), 9: (0.5, -12), 7: (2, -3)}
+    ),
     "top-n-sigma": replace(UNCUT, top_n_sigma=0.7, temperature=5.0, biases={1: -np.inf}),
     "typical": replace(UNCUT, typical_p=0.3, temperature=2.0),
     "typical 0": replace(DEFAULT, typical_p=0.0),
@@ -57,7 +59,10 @@ def sample_one_row(backend, row, draw, count):
 @pytest.mark.parametrize("vocabulary", [29, 1000, 50257])
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_draws_match_the_oracle(backend, setting, vocabulary):
-    logits, draws = random_logits(count := 12 if vocabulary < 9999 else 4, vocabulary), keyed(SETTINGS[setting], count)
+    logits, draws = (
+        random_logits(count := 12 if vocabulary < 9999 else 4, vocabulary),
+        keyed(SETTINGS[setting], count),
+    )
     for row, draw, token in zip(logits, draws, sample(backend, logits, draws), strict=True):
         assert token in winners(row, draw)
 
@@ -74,7 +79,13 @@ def test_log_probabilities_are_those_of_the_logits_as_they_came(backend, vocabul
     logits = random_logits(5, vocabulary)
     logits[:, 2], logits[:, 4] = -np.inf, logits[:, 5]
     changed = replace(DEFAULT, biases={1: 99.0}, penalties={1: (2.0, 1.0)}, mask=b"\x03" * 6283)
-    draws = [DEFAULT, *(replace(d, alternatives=n) for d, n in zip((GREEDY, UNCUT, changed, DEFAULT), (0, 1, 5, 20), strict=True))]
+    draws = [
+        DEFAULT,
+        *(
+            replace(d, alternatives=n)
+            for d, n in zip((GREEDY, UNCUT, changed, DEFAULT), (0, 1, 5, 20), strict=True)
+        ),
+    ]
     sampled = backend.sample(upload(backend, logits), draws)
     assert sampled.tokens()[3] == 1
     for row in range(1, 5):
@@ -87,7 +98,10 @@ def test_log_probabilities_are_those_of_the_logits_as_they_came(backend, vocabul
 
 
 def test_masks_and_biases_may_be_made_for_another_size_of_vocabulary(backend):
-    draws = [replace(GREEDY, mask=b"\x04", biases={500: 9.0}), replace(GREEDY, mask=b"\0" * 12 + b"\xf8" * 99)]
+    draws = [
+        replace(GREEDY, mask=b"\x04", biases={500: 9.0}),
+        replace(GREEDY, mask=b"\0" * 12 + b"\xf8" * 99),
+    ]
     assert sample(backend, random_logits(2, 100), draws) == [2, 99]
 
 

@@ -4,7 +4,7 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any
 
 import cupy
@@ -87,8 +87,7 @@ def _pack(draws: Sequence[Draw], vocabulary: int) -> bytes:
             *(start + len(tails), len(changes)),
             *(start + len(tails) + _CHANGE.size * len(changes), draw.mask is not None),
         )
-        for change in changes:
-            tails += _CHANGE.pack(*change)
+        tails += b"".join(starmap(_CHANGE.pack, changes))
         if draw.mask is not None:
             tails += draw.mask[:mask_bytes].ljust(mask_bytes, b"\0")
     return bytes(heads + tails)
