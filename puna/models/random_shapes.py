@@ -62,6 +62,7 @@ _GEMMA4: Settings = {
     "attention.sliding_window_pattern": (*[True] * 5, False),
     "attention.head_count_kv": (*[16] * 5, 4),
     "attention.key_length_swa": 256,
+    "rope.dimension_count_swa": 256,
     "attention.value_length_swa": 256,
     "embedding_length_per_layer_input": 0,
 }

@@ -134,7 +134,7 @@ def test_attention(forced):
 def test_blend_experts_and_delta_net(forced):
     test_blend.check(Stage(forced, 9), **test_blend.CASES["all"])
     experts = Mixture(forced, Shape(8, 2, 64, 32, ("Q4_0",) * 3, "clamped", biased=True), 80)
-    runs = np.repeat(range(1, 8), [1, 2, 5, 11, 20, 33, 8])  # one for each list; all use expert 0 too
+    runs = np.repeat(range(1, 8), [1, 2, 5, 11, 20, 33, 8])  # for several lists; all use expert 0 too
     experts.check(np.eye(8)[runs] + np.eye(8)[0])
     net = Net(forced)
     net.check((9, None, 0), (1, None, 1))

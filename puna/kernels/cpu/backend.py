@@ -28,7 +28,7 @@ _REPACK_BYTES_AT_ONCE = 32 << 20
 
 
 def _bucket(count: int) -> int:
-    return count if count <= 4 else power_of_two(count)
+    return count if count <= 4 else 6 if count <= 6 else power_of_two(count)
 
 
 class CpuBackend:

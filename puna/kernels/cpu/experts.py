@@ -21,7 +21,7 @@ from puna.kernels.cpu.weights import Matrix, Part, gather
 from puna.kernels.operands import Epilogue, Experts, Norm, Rows
 from puna.kernels.rounding import ceil_div
 
-_LENGTHS = (192, amx.TOKENS - 1, 16, 8, 2, 1)
+_LENGTHS = (192, amx.TOKENS - 1, 16, 8, 6, 4, 3, 2, 1)
 """Of the longest run in each list. The first is a whole number of every tile, and longer runs are cut."""
 _INDEX_MASK = 0xFFFF
 

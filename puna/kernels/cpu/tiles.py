@@ -62,7 +62,7 @@ def choose_tile(isa: Isa, format: Format, tokens: int) -> Tile:
             return Tile(Method.AMX, amx.PANELS, amx.TOKENS, 4096)
         shape = (3, 4) if roomy else (3, 3) if format.bits == 8 else (2, 4)
         return Tile(Method.DECODE_AND_SWEEP, *shape, prefetch_bytes=2048)
-    tokens = min(tokens, 4)
+    tokens = ceil_div(tokens, ceil_div(tokens, 4))
     if grid:  # look-ups set the pace, and a second panel would only double the code
         return Tile(Method.STREAM, 1, tokens, 2048)
     if isa.lanes == 16:
