@@ -20,7 +20,7 @@ USAGE_ERROR = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
-COMMANDS = ("run", "bench", "batched-bench", "perplexity", "quantize", "tokenize")
+COMMANDS = ("run", "serve", "batch", "bench", "batched-bench", "perplexity", "quantize", "tokenize")
 """Each is a function in a module of puna.commands, both of that name."""
 
 EXAMPLES = """\b

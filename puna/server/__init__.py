@@ -1,0 +1,1 @@
+"""Requests in OpenAI's form, answered over HTTP or from a file."""

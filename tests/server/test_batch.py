@@ -1,0 +1,231 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from puna import Sampling
+from puna.server import batch
+from puna.server.batch_files import Line, open_output
+from puna.server.requests import MAX_BYTES
+from puna.server.responder import Defaults, Responder
+from tests.server.conftest import start, until
+from tests.tiny_model import write_tiny
+
+QUESTION = [{"role": "user", "content": "why"}]
+
+
+def write_lines(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def echoes(count):
+    """Requests whose answers are known, whatever shares their steps."""
+    return [
+        {"custom_id": i, "prompt": "a", "regex": f"{i}x{{{i % 20}}}", "max_tokens": 99} for i in range(count)
+    ]
+
+
+def assert_echoed(path, count):
+    got = [(r["line"], r["custom_id"], r["choices"][0]["text"]) for r in records(path)]
+    assert got == [(i + 1, i, f"{i}{'x' * (i % 20)}") for i in range(count)]
+
+
+@pytest.fixture
+def job(chatty, tmp_path):
+    """The command line, the input and the output."""
+    requests, results = tmp_path / "my requests.jsonl", tmp_path / "out.jsonl"
+    return ["batch", requests, results, "-m", chatty, "-dev", "none", "-t", "1", "-n", "6"], requests, results
+
+
+def test_each_line_gets_its_record_in_order(puna, job, alone):
+    command, requests, results = job
+    wrapped = {"method": "POST", "url": "/v1/chat/completions", "body": {"messages": QUESTION, "n": 2}}
+    write_lines(
+        requests, [{"prompt": "one", "max_tokens": 30}, {"messages": QUESTION}, {"custom_id": "é"} | wrapped]
+    )
+    code, out, err = puna(*command, "--temp", 0)
+    assert (code, out) == (0, "") and "3 lines" in err
+
+    def greedy(prompt, count):
+        return "".join(alone.generate(prompt, max_tokens=count, sampling=Sampling(temperature=0)))
+
+    text, chat, both = records(results)
+    assert list(both) == ["line", "key", "custom_id", "choices", "usage"] and both["custom_id"] == "é"
+    assert (text["line"], text["choices"][0]["text"]) == (1, greedy("one", 30))
+    assert [c["message"]["content"] for c in chat["choices"] + both["choices"]] == [greedy(QUESTION, 6)] * 3
+
+
+def test_a_bad_line_gets_an_error_and_the_rest_go_on(puna, job):
+    command, requests, results = job
+    bad = {
+        b'{"prompt": ': "not valid JSON",
+        b'{"prompt": "caf\xe9"}': "not UTF-8",
+        b"[1]": "JSON object",
+        b'{"text": "a"}': "neither messages nor a prompt",
+        b'{"custom_id": "\\ud800", "prompt": "a", "top_p": 7}': "from 0 to 1",
+        b'{"custom_id": [], "prompt": "a"}': "custom_id",
+        b'{"prompt": "a", "stream": true}': "stream",
+        b'{"url": "/v1/embeddings", "body": {}}': "url",
+        b'{"prompt": "%s"}' % (b"a " * 200): "no room in a context",
+        b'{"prompt": "%s"}' % (b"a " * 70): "cache",
+        b" " * MAX_BYTES + b'{"prompt": "a"}': "longer than",
+    }
+    requests.write_bytes(b"".join(line + b'\n{"prompt": "fine"}\n' for line in bad))
+    code, _, err = puna(*command, "-c", 150, "--cache-tokens", 64)
+    assert code == 0 and "11 of 22 lines failed, the first at line 1: the request is not valid JSON" in err
+    got = records(results)
+    assert [record["line"] for record in got] == list(range(1, 23))
+    assert all(
+        words in record["error"]["message"] for record, words in zip(got[::2], bad.values(), strict=True)
+    )
+    assert got[8]["custom_id"] == "\ud800" and all(record["choices"] for record in got[1::2])
+
+
+def test_a_job_in_which_all_fails_fails(puna, job):
+    command, requests, _ = job
+    requests.write_text("question,answer\n")
+    assert puna(*command).code == 1
+
+
+def test_a_file_as_people_save_it(puna, refusal, job):
+    command, requests, results = job
+    lines = ['{"custom_id": "a\u2028b\x85", "prompt": "é\u2028"}', '{"prompt": "é\u2028"}']
+    requests.write_text("\n".join(lines) + "\n", "utf-8")
+    puna(*command, "-s", 1)
+    clean = records(results)
+    assert clean[0]["custom_id"] == "a\u2028b\x85" and clean[0]["choices"] != clean[1]["choices"]
+    results.unlink()
+    requests.write_text("\r\n".join(lines) + "\r\n \r\n\r\n" + lines[0], "utf-8-sig")
+    puna(*command, "-s", 1)
+    assert records(results)[:2] == clean and records(results)[2]["line"] == 5
+    requests.write_text(lines[0], "utf-16")
+    assert "UTF-16" in refusal(*command)
+
+
+def test_it_resumes_from_any_cut_and_after_lines_are_added(puna, job):
+    command, requests, results = job
+    write_lines(requests, echoes(3))
+    puna(*command)
+    whole = results.read_bytes()
+    first = whole.index(b"\n") + 1
+    for size in (1, first - 1, first, first + 20, len(whole) - 9, len(whole)):
+        results.write_bytes(whole[:size])
+        assert puna(*command, "-ub", 64).code == 0
+        assert_echoed(results, 3)
+    write_lines(requests, echoes(5))
+    assert "3 records already" in puna(*command).err
+    assert_echoed(results, 5)
+
+
+def test_it_refuses_what_would_mix_or_lose_data(puna, refusal, job, tmp_path):
+    command, requests, results = job
+    write_lines(requests, echoes(3))
+    puna(*command)
+    whole = results.read_bytes()
+
+    def refused(*words, content=whole[:-5]):
+        results.write_bytes(content)
+        before = requests.read_bytes()
+        line = refusal(*words)
+        assert (results.read_bytes(), requests.read_bytes()) == (content, before)
+        return line
+
+    other = write_tiny(tmp_path / "other.gguf", formats=("Q8_0",))
+    for change in (("--temp", 0), ("-n", 7), ("-ctk", "q8_0"), ("-r", "x"), ("-m", other)):
+        assert "another model or other settings" in refused(*command, *change)
+    for content in (b"notes", b"\n", b'{"line": 1}\n', whole + b"notes"):
+        assert "something other than a record" in refused(*command, content=content)
+    assert "line 1 is damaged" in refused(*command, content=whole[:60] + b"\n")
+    os.link(requests, tmp_path / "alias")
+    assert "both the input and the output" in refused("batch", requests, tmp_path / "alias", *command[3:])
+    assert "not a regular file" in refused("batch", requests, tmp_path, *command[3:])
+    with requests.open("rb") as file, open_output(results, file):
+        assert "another job" in refused(*command)
+    for lines in (echoes(2), echoes(4)[1:], [*echoes(1), {"prompt": "b"}, *echoes(3)[2:]]):
+        write_lines(requests, lines)
+        assert "another input" in refused(*command)
+
+
+def test_lines_share_their_prefix_and_a_job_repeats(puna, job):
+    command, requests, results = job
+    write_lines(requests, [{"prompt": [*range(200), i], "logprobs": 1} for i in range(70)])
+    puna(*command, "-s", 5)
+    first = results.read_bytes()
+    assert all(r["usage"]["prompt_tokens_details"]["cached_tokens"] >= 192 for r in records(results)[1:])
+    results.unlink()
+    puna(*command, "-s", 5)
+    assert results.read_bytes() == first
+
+
+def test_one_slow_line_does_not_draw_the_input_into_memory(alone, monkeypatch):
+    monkeypatch.setattr(batch, "HELD_BYTES", 10_000)
+    slow = Line(1, b'{"prompt": "a", "max_tokens": 200, "ignore_eos": true}')
+    lines = iter([slow, *(Line(number, b"bad") for number in range(2, 2000))])
+    steps = batch.answer_lines(Responder(alone, Defaults("tiny")), "0" * 8, lines)
+    first = next(filter(None, steps))
+    assert len(first) < 200 and len(first) + sum(map(len, steps)) == 1999
+
+
+def test_a_killed_job_resumes_with_nothing_lost_or_doubled(puna, job):
+    command, requests, results = job
+    write_lines(requests, echoes(300))
+    with start(*command, "-np", 2) as process:
+        until(lambda: (results.exists() and results.stat().st_size) or process.poll() is not None)
+        process.kill()
+    kept = results.read_bytes()
+    assert kept.count(b"\n") < 300 and puna(*command).code == 0
+    assert results.read_bytes().startswith(kept[: kept.rfind(b"\n")])
+    assert_echoed(results, 300)
+
+
+def descendants(pid):
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            for child in map(int, children.read_text().split()):
+                yield child, Path(f"/proc/{child}/cmdline").read_text()
+                yield from descendants(child)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the worker in /proc")
+def test_on_ray_a_job_resumes_and_outlives_a_worker(puna, job):
+    command, requests, results = job
+    write_lines(requests, echoes(7))
+    puna(*command)
+    done = results.stat().st_size
+    write_lines(requests, echoes(600))
+    with start(*command, "-np", 2, "--ray", env=os.environ | {"RAY_ADDRESS": "local"}) as process:
+        try:
+            until(lambda: results.stat().st_size > done or process.poll() is not None)
+            family = dict(descendants(process.pid))
+            [worker] = [pid for pid, title in family.items() if "_Engine" in title]
+            os.kill(worker, signal.SIGKILL)
+            assert len(records(results)) < 400
+            assert not any("dashboard.py" in title for title in family.values())
+            assert process.wait(300) == 0, process.stderr.read()
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert_echoed(results, 600)
+
+
+@pytest.mark.parametrize(("words", "module", "extra"), [(["--ray"], "cluster", "ray"), ([], "app", "serve")])
+def test_a_missing_extra_is_named(refusal, job, monkeypatch, words, module, extra):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.delattr(f"puna.server.{module}", raising=False)
+    monkeypatch.setitem(sys.modules, f"puna.server.{module}", None)
+    assert f"`{extra}` extra" in refusal(*([*job[0], *words] if words else ["serve"]))
+
+
+def test_a_batch_needs_neither_extra():
+    blocked = (
+        "sys.modules.update(dict.fromkeys(['fastapi', 'starlette', 'uvicorn', 'prometheus_client', 'ray']))"
+    )
+    subprocess.run([sys.executable, "-c", f"import sys; {blocked}; import puna.server.batch"], check=True)
