@@ -1,18 +1,20 @@
 """`puna batched-bench`, with llama-batched-bench's flags and output."""
 
 import json
+from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from puna.commands import loading, options, sweeps, terminal
+from puna.commands import loading, sweeps, terminal
 from puna.errors import PunaError
 
 if TYPE_CHECKING:
     from puna.engine.timing import BatchedTest
 
 WARMUP_TOKENS = 16
+MICRO_BATCH = 512
 MAX_SEQUENCES = 4096
 
 _COLUMNS = {
@@ -31,9 +33,7 @@ _COLUMNS = {
 
 
 def batched_bench(
-    path: options.ModelPath = None,
-    repo: options.Repo = None,
-    offline: options.Offline = False,
+    load: loading.LoadFlags,
     prompts: Annotated[
         sweeps.Values, typer.Option("-npp", metavar="N", help="Prompt tokens a sequence. Default: 512.")
     ] = None,
@@ -52,15 +52,6 @@ def batched_bench(
         ),
     ] = 0,
     output: Annotated[str, typer.Option("--output-format", metavar="md|jsonl")] = "md",
-    device: loading.Device = "auto",
-    gpu_layers: loading.GpuLayers = "auto",
-    threads: loading.Threads = -1,
-    batch: loading.Batch = 2048,
-    micro_batch: loading.MicroBatch = 512,
-    flash: loading.FlashAttention = "auto",
-    key_type: loading.KeyType = "f16",
-    value_type: loading.ValueType = "f16",
-    _always_unified: Annotated[bool, typer.Option("-kvu", "--kv-unified", hidden=True)] = False,
 ) -> None:
     """Time many sequences that generate together.
 
@@ -70,25 +61,23 @@ def batched_bench(
 
     if output not in ("md", "jsonl"):
         raise PunaError(f"unknown output format {output!r}; use md or jsonl")
-    cache = loading.check_attention(flash, key_type, value_type)
-    layers = loading.gpu_layers(gpu_layers)
     sizes = product(
         sweeps.numbers("-npp", prompts, "512"),
         sweeps.numbers("-ntg", generated, "128"),
         sweeps.numbers("-npl", sequences, "1,2,4,8", low=1, high=MAX_SEQUENCES),
     )
     tests = _fitting([BatchedTest(*size, shared, separate) for size in sizes], context)
+    most_tokens = max(test.total_tokens for test in tests)
     settings = {
-        "n_kv_max": context or max(test.total_tokens for test in tests),
-        "n_batch": batch,
-        "n_ubatch": micro_batch,
-        "flash_attn": loading.flash_attention(flash),
+        "n_kv_max": context or most_tokens,
+        "n_batch": load.batch,
+        "n_ubatch": load.micro_batch or MICRO_BATCH,
+        "flash_attn": loading.flash_attention(load.flash),
         "is_pp_shared": int(shared),
-        "n_gpu_layers": layers,
-        **dict.fromkeys(("n_threads", "n_threads_batch"), loading.thread_count(threads)),
+        "n_gpu_layers": loading.gpu_layers(load.gpu_layers),
+        **dict.fromkeys(("n_threads", "n_threads_batch"), loading.thread_count(load.threads)),
     }
-    source = loading.open_named(path, repo, offline)
-    with loading.load_on(source, device, layers, threads, min(batch, micro_batch), cache) as model:
+    with replace(load, micro_batch=settings["n_ubatch"]).load(context=most_tokens) as model:
         time_batched_test(model, BatchedTest(WARMUP_TOKENS, 0, 1))
         if output == "md":
             _print_row([f"{heading:>{width}}" for heading, width, _ in _COLUMNS.values()])

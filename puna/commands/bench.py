@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from puna.commands import loading, options, sweeps, terminal
+from puna.commands import loading, sweeps, terminal
 from puna.commands.sweeps import Values
 from puna.errors import PunaError
 
@@ -32,7 +32,9 @@ def bench(
     repos: Annotated[
         Values, _swept("-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="A Hugging Face repository.")
     ] = None,
-    offline: options.Offline = False,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Use only models that are in the cache.")
+    ] = False,
     prompts: Annotated[Values, _swept("-p", "--n-prompt", help="Prompt tokens. Default: 512.")] = None,
     generated: Annotated[Values, _swept("-n", "--n-gen", help="Generated tokens. Default: 128.")] = None,
     pairs: Annotated[
@@ -47,7 +49,10 @@ def bench(
     batches: Annotated[Values, _swept("-b", "--batch-size", help="Logical batch. Default: 2048.")] = None,
     micro_batches: Annotated[Values, _swept("-ub", "--ubatch-size", help="One step. Default: 512.")] = None,
     threads: Annotated[Values, _swept("-t", "--threads", help="CPU threads. Default: one a core.")] = None,
-    gpu_layers: Annotated[Values, _swept("-ngl", "--n-gpu-layers", help="All (-1 or 99), or 0.")] = None,
+    gpu_layers: Annotated[Values, _swept("-ngl", "--n-gpu-layers", help="Default: -1, what fits.")] = None,
+    cpu_experts: Annotated[
+        Values, _swept("-ncmoe", "--n-cpu-moe", help="Layers whose experts stay on the CPU.")
+    ] = None,
     devices: Annotated[
         Values, _swept("-dev", "--device", metavar="NAME", help="auto, none or CUDA0.")
     ] = None,
@@ -56,6 +61,9 @@ def bench(
         Values, _swept("-ctk", "--cache-type-k", metavar="TYPE", help=loading.CACHE_HELP)
     ] = None,
     value_types: Annotated[Values, _swept("-ctv", "--cache-type-v", metavar="TYPE", help="Likewise.")] = None,
+    quantize: Annotated[
+        str | None, typer.Option("--quantize", metavar="TYPE", help="Quantize while loading.")
+    ] = None,
     repetitions: Annotated[
         int, typer.Option("-r", "--repetitions", min=1, metavar="N", help="Timed runs of each test.")
     ] = 5,
@@ -79,14 +87,17 @@ def bench(
     Every setting takes lists (16,32) and ranges (1-8, 0-4096+1024, 16-2048*2), and all combinations run.
     """
     from puna.commands import bench_rows, bench_tables
+    from puna.engine.devices import gpu_index
     from puna.engine.timing import steps_of, time_test
     from puna.engine.work import work_of
     from puna.kernels.formats.cache import cache_type
+    from puna.models.architectures import describe
 
     tests = _tests(prompts, generated, pairs, sampled, depths)
     placements: dict[str, list[Any]] = {
         "devices": sweeps.words(devices, "auto"),
         "n_gpu_layers": _gpu_layers(gpu_layers),
+        "n_cpu_moe": sweeps.numbers("-ncmoe", cpu_experts, "0"),
         "n_threads": sweeps.numbers("-t", threads, "-1", low=-1),
         "type_k": [cache_type(word).name for word in sweeps.words(key_types, "f16")],
         "type_v": [cache_type(word).name for word in sweeps.words(value_types, "f16")],
@@ -105,16 +116,29 @@ def bench(
     sources = [loading.open_named(Path(path), None, offline) for path in _models(paths)]
     sources += [loading.open_named(None, repo, offline) for repo in _models(repos)]
     sources = sources or [loading.open_named(None, None, offline)]
-    for source, device, layers in product(sources, swept["devices"], swept["n_gpu_layers"]):
-        loading.place(source, device, layers)  # no refusal should come after an hour of timing
+    for device in swept["devices"]:
+        gpu_index(device)  # no refusal should come after an hour of timing
+    for source in sources:
+        describe(source)
 
     limits: dict[str, Limits] = {}
     with ExitStack() as closing:
         for table in tables:
             closing.callback(table.close)
         for source, placement in product(sources, product(*placements.values())):
-            device, layers, thread_count, key_type, value_type = placement
-            with loading.load_on(source, device, layers, thread_count, 512, (key_type, value_type)) as model:
+            device, layers, experts, thread_count, key_type, value_type = placement
+            flags = loading.LoadFlags(
+                device=device,
+                gpu_layers=str(layers),
+                cpu_experts=experts if cpu_experts else None,
+                threads=thread_count,
+                batch=max(settings["n_batch"]),
+                micro_batch=max(settings["n_ubatch"]),
+                key_type=key_type,
+                value_type=value_type,
+                quantize=quantize,
+            )
+            with flags.load(source, context=max(test.length for test in tests)) as model:
                 if show_limits and model.device not in limits:
                     limits[model.device] = _measure_limits(model)
                 for values, test in product(product(*settings.values()), tests):
@@ -156,8 +180,9 @@ def _measure_limits(model: "Model") -> "Limits":
 
 
 def _gpu_layers(given: Values) -> list[int]:
-    words = ["-1" if word.lower() in ("auto", "all") else word for word in sweeps.words(given, "auto")]
-    return sweeps.numbers("-ngl", words, "", low=-1)
+    words = sweeps.words(given, "auto")
+    words = [str(loading.gpu_layers(word)) if word.isalpha() else word for word in words]
+    return sweeps.numbers("-ngl", words, "", low=loading.ALL_LAYERS)
 
 
 def _models(given: Values) -> list[str]:

@@ -11,7 +11,7 @@ from statistics import mean, stdev
 from typing import Any
 
 from puna import __version__
-from puna.commands.loading import thread_count
+from puna.commands.loading import AUTO_LAYERS, thread_count
 from puna.engine.model import Model
 from puna.engine.timing import Test
 from puna.engine.work import Work
@@ -90,6 +90,7 @@ def describe_test(model: Model, settings: Mapping[str, Any], test: Test, mark_sa
         "model_n_params": parameters,
         **DEFAULTS,
         **settings,
+        **_split(model, settings),
         "n_threads": thread_count(settings["n_threads"]),
         "n_prompt": test.prompt,
         "n_gen": test.generated,
@@ -97,6 +98,14 @@ def describe_test(model: Model, settings: Mapping[str, Any], test: Test, mark_sa
         **({"sampled": test.sampled} if mark_sampled else {}),
         "test_time": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
     }
+
+
+def _split(model: Model, settings: Mapping[str, Any]) -> Row:
+    """What puna chose, if it had to split the model."""
+    placement = model.placement
+    if settings["n_gpu_layers"] != AUTO_LAYERS or placement is None or placement.whole:
+        return {}
+    return {"n_gpu_layers": placement.gpu_layers, "n_cpu_moe": placement.cpu_experts}
 
 
 def speeds(test: Test, samples_ns: Sequence[int]) -> Row:

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Set
 from typing import Any, TextIO
 
-from puna.commands.bench_rows import Row
+from puna.commands.bench_rows import DEFAULTS, Row
 from puna.commands.terminal import one_line
 from puna.errors import PunaError
 
@@ -90,6 +90,7 @@ _COLUMNS: dict[str, tuple[str, str, Callable[[Any], str]]] = {
     "model_n_params": ("params", ">10", lambda count: _in_units(count, (1e6, "M"), (1e9, "B"))),
     "backends": ("backend", "<10", str),
     "n_gpu_layers": ("ngl", ">3", str),
+    "n_cpu_moe": ("n_cpu_moe", ">9", str),
     "n_threads": ("threads", ">7", str),
     "n_batch": ("n_batch", ">7", str),
     "n_ubatch": ("n_ubatch", ">8", str),
@@ -103,7 +104,7 @@ _COLUMNS: dict[str, tuple[str, str, Callable[[Any], str]]] = {
     "tflop_per_s": ("TFLOP/s", ">8", "{:.2f}".format),
     "share_of_limit": ("of limit", ">8", "{:.0%}".format),
 }
-_SETTINGS = {"n_gpu_layers", "n_threads", "n_batch", "n_ubatch", "type_k", "type_v", "flash_attn", "devices"}
+_SETTINGS = _COLUMNS.keys() & DEFAULTS.keys()
 
 
 class Markdown(Table):
@@ -111,6 +112,7 @@ class Markdown(Table):
         row = row | {"test": label(row), "speed": f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}"}
         if first:
             hidden = _SETTINGS - self._varied - {"n_threads" if row["backends"] == "CPU" else "n_gpu_layers"}
+            hidden -= {"n_cpu_moe"} if row["n_cpu_moe"] else set()
             self._columns = {f: column for f, column in _COLUMNS.items() if f in row and f not in hidden}
             self._line(format(heading, spec) for heading, spec, _ in self._columns.values())
             specs = [spec for _, spec, _ in self._columns.values()]

@@ -1,10 +1,9 @@
 """The flags that say where and how a model runs, and the loading of one by them."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
-
-import typer
 
 from puna.commands import terminal
 from puna.commands.flags import flag
@@ -14,33 +13,8 @@ if TYPE_CHECKING:
     from puna.engine.model import Model
     from puna.models.source import ModelSource
 
-Device = Annotated[
-    str,
-    typer.Option("-dev", "--device", metavar="NAME", help="auto, none for the CPU, or a GPU such as CUDA0."),
-]
-GpuLayers = Annotated[
-    str,
-    typer.Option(
-        "-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", help="Layers on the GPU: all (or 99), or 0."
-    ),
-]
-Threads = Annotated[int, typer.Option("-t", "--threads", metavar="N", help="CPU threads; -1 is one a core.")]
-Batch = Annotated[int, typer.Option("-b", "--batch-size", min=1, metavar="N", help="An upper limit on -ub.")]
-MicroBatch = Annotated[
-    int, typer.Option("-ub", "--ubatch-size", min=1, metavar="N", help="The most tokens in one step.")
-]
-FlashAttention = Annotated[
-    str, typer.Option("-fa", "--flash-attn", metavar="on|auto", help="Flash attention, which is always on.")
-]
+AUTO_LAYERS, ALL_LAYERS = -1, -2
 CACHE_HELP = "f16, bf16, q8_0, q4_0, e4m3 or e5m2."
-KeyType = Annotated[
-    str, typer.Option("-ctk", "--cache-type-k", metavar="TYPE", help=f"Of keys: {CACHE_HELP}")
-]
-ValueType = Annotated[
-    str, typer.Option("-ctv", "--cache-type-v", metavar="TYPE", help="Of values, likewise.")
-]
-
-
 LOOKUP_KINDS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
 """llama.cpp's ways to look up a draft. Each stands for puna's one."""
 
@@ -66,11 +40,18 @@ class LoadFlags(ModelFlags):
         "auto"
     )
     gpu_layers: Annotated[
-        str, flag("-ngl --gpu-layers --n-gpu-layers N", "Layers on the GPU: all (or 99), or 0.")
+        str, flag("-ngl --gpu-layers --n-gpu-layers N", "Layers on the GPU, all, or auto for what fits.")
     ] = "auto"
+    cpu_experts: Annotated[
+        int | None, flag("-ncmoe --n-cpu-moe N", "Keep the experts of the first N layers on the CPU.", min=0)
+    ] = None
+    all_cpu_experts: Annotated[bool, flag("-cmoe --cpu-moe", "Keep all experts on the CPU.")] = False
     threads: Annotated[int, flag("-t --threads N", "CPU threads; -1 is one a core.")] = -1
     batch: Annotated[int, flag("-b --batch-size N", "An upper limit on -ub.", min=1)] = 2048
-    micro_batch: Annotated[int, flag("-ub --ubatch-size N", "The most tokens in one step.", min=1)] = 512
+    micro_batch: Annotated[
+        int | None,
+        flag("-ub --ubatch-size N", "Tokens a step. Default: 512, or 2048 if split.", min=1),
+    ] = None
     flash: Annotated[str, flag("-fa --flash-attn on|auto", "Flash attention, which is always on.")] = "auto"
     key_type: Annotated[str, flag("-ctk --cache-type-k TYPE", f"Of cached keys: {CACHE_HELP}")] = "f16"
     value_type: Annotated[str, flag("-ctv --cache-type-v TYPE", "Of cached values, likewise.")] = "f16"
@@ -88,24 +69,27 @@ class LoadFlags(ModelFlags):
         self, source: "ModelSource | None" = None, *, chat: bool = False, context: int | None = None
     ) -> "Model":
         """`source` is what `open` gave, if it has been called. `chat` gets the template ready meanwhile."""
-        return load_on(
-            source or self.open(),
-            self.device,
-            gpu_layers(self.gpu_layers),
-            self.threads,
-            min(self.batch, self.micro_batch),
-            (self.key_type, self.value_type),
-            chat,
-            **{
-                name: value
-                for name, value in (self.keywords() | {"context": context}).items()
-                if value is not None
-            },
-        )
+        from puna.engine.model import load
+
+        source, given = source or self.open(), self.keywords() | {"context": context}
+        keywords = {name: value for name, value in given.items() if value is not None}
+        model = load(source, prepare_chat=chat, notify=terminal.note, **keywords)
+        terminal.note(f"{source.path.name} on {model.device}")
+        return model
 
     def keywords(self) -> dict[str, Any]:
         """For `puna.load`."""
-        return {"quantize": self.quantize}
+        layers, chosen = gpu_layers(self.gpu_layers), self.micro_batch or self.batch < LoadFlags.batch
+        return {
+            "device": self.device,
+            "gpu_layers": None if layers == AUTO_LAYERS else layers if layers >= 0 else sys.maxsize,
+            "cpu_experts": sys.maxsize if self.all_cpu_experts else self.cpu_experts,
+            "threads": thread_count(self.threads),
+            "step_tokens": min(self.batch, self.micro_batch or 512) if chosen else None,
+            "key_type": self.key_type,
+            "value_type": self.value_type,
+            "quantize": self.quantize,
+        }
 
 
 @dataclass(frozen=True)
@@ -178,36 +162,20 @@ def flash_attention(word: str) -> int:
     raise PunaError(f"-fa {word} is not supported: flash attention is always on, so give on or auto")
 
 
-def check_attention(flash: str, key_type: str, value_type: str) -> tuple[str, str]:
-    """The cache's types, for `load_on`."""
+def check_attention(flash: str, key_type: str, value_type: str) -> None:
     from puna.kernels.formats.cache import cache_type
 
     flash_attention(flash)
-    return cache_type(key_type).name, cache_type(value_type).name
+    cache_type(key_type)
+    cache_type(value_type)
 
 
 def gpu_layers(word: str) -> int:
-    """Negative for all."""
+    """As llama.cpp counts."""
     try:
-        return -1 if word.lower() in ("auto", "all") else int(word)
+        return {"auto": AUTO_LAYERS, "all": ALL_LAYERS}.get(word.lower()) or int(word)
     except ValueError:
         raise PunaError(f"-ngl takes a number, auto or all, not {word!r}") from None
-
-
-def place(source: "ModelSource", device: str, layers: int) -> str:
-    """The device that -dev and -ngl together ask for."""
-    from puna.engine.devices import gpu_index
-    from puna.models.architectures import describe
-
-    total = len(describe(source).layers) + 1  # the output matrix counts as one
-    if gpu_index(device) is None or layers == 0:
-        return "none"
-    if 0 < layers < total:
-        raise PunaError(
-            f"-ngl {layers} is not supported: it would split the {total} layers of {source.path.name} "
-            "between GPU and CPU; give all, or 0"
-        )
-    return device
 
 
 def thread_count(threads: int) -> int:
@@ -228,30 +196,3 @@ def open_named(path: Path | None, repo: str | None, offline: bool) -> "ModelSour
     if path is None and repo is None:
         terminal.note(f"No model given: using {STARTER}")
     return open_source(path, repo, offline)
-
-
-def load_on(
-    source: "ModelSource",
-    device: str,
-    layers: int,
-    threads: int,
-    step_tokens: int,
-    cache: tuple[str, str],
-    chat: bool = False,
-    **keywords: Any,
-) -> "Model":
-    from puna.engine.model import load
-
-    model = load(
-        source,
-        device=place(source, device, layers),
-        threads=thread_count(threads),
-        step_tokens=step_tokens,
-        key_type=cache[0],
-        value_type=cache[1],
-        prepare_chat=chat,
-        notify=terminal.note,
-        **keywords,
-    )
-    terminal.note(f"{source.path.name} on {model.device}")
-    return model

@@ -8,19 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar
 
-import typer
-
 from puna.commands.flags import flag
 from puna.errors import PunaError
-
-ModelPath = Annotated[
-    Path | None, typer.Option("-m", "--model", metavar="PATH", help="A GGUF file or a Hugging Face folder.")
-]
-Repo = Annotated[
-    str | None,
-    typer.Option("-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="A Hugging Face repository."),
-]
-Offline = Annotated[bool, typer.Option("--offline", help="Use only models that are in the cache.")]
 
 STDIN = Path("-")
 

@@ -107,7 +107,7 @@ class Cache:
                 spare //= 2
 
     def _resize(self, group: Group, size: int) -> None:
-        remedy = "use fewer tokens or a smaller model"
+        remedy = "use fewer tokens or a smaller model, or give -c so that room is left at load"
         purpose = f"a cache of {size * PAGE_TOKENS:,} tokens"
         if group is self.recurrent:
             purpose = f"{size} recurrent states"

@@ -13,10 +13,11 @@ from weakref import WeakValueDictionary
 
 from puna.engine.answer import Answer
 from puna.engine.constraints import Guides
-from puna.engine.devices import gpu_index, open_backend
+from puna.engine.devices import Wishes, gpu_index, open_backend, place
 from puna.engine.draft_model import DraftModel, check_vocabularies
 from puna.engine.generation import Generation
 from puna.engine.loop import Engine, Occupancy
+from puna.engine.placement import Fitter, Placement
 from puna.engine.request import Request
 from puna.engine.runner import Runner
 from puna.engine.sampling import Sampler
@@ -54,6 +55,7 @@ class Model:
         self.step_tokens = step_tokens
         self.context = runner.architecture.context
         """The length that the model was trained on."""
+        self.placement: Placement | None = None
         self.device = f"{runner.backend.name} ({runner.backend.description})"
         self._engine = Engine(runner, step_tokens, max_sequences, speculator)
         self._drafter = speculator and speculator.model
@@ -176,7 +178,10 @@ def load(
     offline: bool = False,
     device: str = "auto",
     threads: int | None = None,
-    step_tokens: int = 512,
+    gpu_layers: int | None = None,
+    cpu_experts: int | None = None,
+    context: int | None = None,
+    step_tokens: int | None = None,
     key_type: str = "f16",
     value_type: str = "f16",
     max_sequences: int = MAX_SEQUENCES,
@@ -195,12 +200,14 @@ def load(
     while the weights load, rather than at its first use. `notify` hears of slow or unexpected things, such as
     a GPU that cannot be used. `max_sequences` generate at once, and the cache grows to `cache_tokens`.
     `quantize` names a type for float weights. `lookup` guesses tokens from the context, and a `draft` model
-    by writing ahead, at most `draft_tokens` at a time.
+    by writing ahead, at most `draft_tokens` at a time. `gpu_layers` and `cpu_experts` split the model
+    between GPU and CPU; by default the GPU gets what fits beside a cache of `context` tokens.
     """
-    counts = {"step_tokens": step_tokens, "max_sequences": max_sequences, "cache_tokens": cache_tokens}
-    for name, count in counts.items():
-        if count is not None and count < 1:
-            raise PunaError(f"{name} should be at least 1, not {count}")
+    positive = {"step_tokens": step_tokens, "max_sequences": max_sequences, "cache_tokens": cache_tokens}
+    counts = {"gpu_layers": gpu_layers, "cpu_experts": cpu_experts, "context": context}
+    for name, count in (positive | counts).items():
+        if count is not None and count < (least := int(name in positive)):
+            raise PunaError(f"{name} should be at least {least}, not {count}")
     if draft_tokens is not None:
         check_number("the number of draft tokens", draft_tokens, 0, 64, whole=True)
     source = model if isinstance(model, ModelSource) else open_source(model, repo, offline)
@@ -213,7 +220,8 @@ def load(
         template = background.submit(
             lambda: _compiled_template(source, tokenizer.result()) if prepare_chat else None
         )
-        backend = open_backend(device, threads, notify)
+        on_cpu = gpu_index(device) is None or gpu_layers == 0
+        backend = open_backend("none" if on_cpu else device, threads, notify)
         on_failure.callback(backend.close)
         if quantize:
             from puna.models.conversion import quantized
@@ -221,20 +229,24 @@ def load(
             source = quantized(
                 source, quantize, None if backend.name == "CPU" else gpu_index(device), threads
             )
-        if backend.name == "CPU" and source.weight_bytes > backend.free_bytes():
-            notify("the model is larger than the free memory, so each token will read part of it from disk")
-        runner = Runner(load_decoder(source, architecture, backend), backend)
+        small = draft and describe(draft).with_cache_types(cache_type(key_type), cache_type(value_type))
+        beside = Fitter(draft, small) if draft and small else None
+        wishes = Wishes(gpu_layers, cpu_experts, context, step_tokens, threads, device, beside)
+        runner, placement = place(source, architecture, backend, wishes, notify, on_failure)
+        backend, step_tokens = runner.backend, placement.step_tokens(step_tokens)
         runner.cache.most_tokens = cache_tokens
         drafter = speculator = None
-        if draft is not None:
-            small = describe(draft).with_cache_types(cache_type(key_type), cache_type(value_type))
+        if draft and small:
             drafting = Runner(load_decoder(draft, small, backend), backend)
             drafter = DraftModel(
                 drafting, step_tokens, draft.weight_bytes / source.weight_bytes, architecture.vocabulary
             )
         if lookup or drafter:
-            speculator = Speculator(COSTS.get(backend.name, COSTS["CPU"]), lookup, drafter, draft_tokens)
+            speculator = Speculator(
+                COSTS["CPU" if placement.streams else backend.name], lookup, drafter, draft_tokens
+            )
         loaded = Model(source, tokenizer.result(), runner, step_tokens, max_sequences, speculator)
+        loaded.placement = placement
         if template.result():
             loaded.template = template.result()
         on_failure.pop_all()

@@ -113,7 +113,7 @@ def test_the_share_is_of_the_nearer_limit(puna, tiny, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["-ngl", "99,1"], "-ngl 1 is not supported"),
+        (["-ngl", "99,most"], "-ngl takes"),
         (["-ctv", "f16,q5_1"], "cache type 'q5_1' is not supported"),
         (["-fa", "0,1"], "-fa 0 is not supported"),
         (["-dev", "none,CUDA0/CUDA1"], "unknown device"),

@@ -89,7 +89,6 @@ def test_a_full_context_is_reported(puna, tiny):
         (["-p", "!" * 399, "-c", 256], "400 tokens, which leaves no room in a context of 256"),
         (["-cnv"], "no chat template"),
         (["-sys", "be brief"], "system message needs a chat template"),
-        (["-ngl", 2], "-ngl 2 is not supported"),
         (["-ngl", "most"], "-ngl takes"),
         (["-dev", "tpu"], "unknown device 'tpu'"),
         (["-fa", "off"], "-fa off is not supported"),

@@ -41,6 +41,7 @@ def test_each_format(index, name):
 def test_each_generation(device):
     assert_compiles(device, Program.of("select.cu", device))
     assert_compiles(device, Program.of("sample.cu", device))
+    assert_compiles(device, Program.of("unpanel.cu", device, LANES=16, BLOCK_BYTES=66, TERMS=3))
     product = Product(((FORMATS["Q4_K"], 256),), 14336, 512, False, "ADD")
     assert_compiles(device, plan_matmul(device, product).plan.kernels[-1].program)
     for room in StepShape(1, 1, 1, 1, True), StepShape(512, 1, 1, 1, False):

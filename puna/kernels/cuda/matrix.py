@@ -1,13 +1,14 @@
 """Weights on the device: uploading and repacking them into units (unit.cuh), and reading rows back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 from puna.kernels.cuda.device import Device, Kernel
 from puna.kernels.cuda.gpu import Array, Launch
 from puna.kernels.cuda.matmul_plan import Ending
-from puna.kernels.cuda.units import unit_bytes, unit_columns, weights_program
+from puna.kernels.cuda.units import unit_columns, units_shape, weights_program
 from puna.kernels.cuda.uploader import PIECE_BYTES, Uploader
 from puna.kernels.formats import Format, Tensor
 from puna.kernels.operands import Rows
@@ -33,19 +34,26 @@ class DeviceMatrix(NamedTuple):
 
 
 def load_matrix(uploader: Uploader, tensors: Sequence[Tensor], gated: bool) -> DeviceMatrix:
+    return arrange(tensors, gated, partial(_repack, uploader))
+
+
+def arrange(
+    tensors: Sequence[Tensor], gated: bool, repack: Callable[[Sequence[tuple[Tensor, ...]]], Array]
+) -> DeviceMatrix:
+    """`repack` stacks matrices of one format. An entry of two tensors has their rows alternate."""
     rows, columns = tensors[0].shape
     if gated:
         gate, up = tensors
         if gate.format == up.format:
-            parts = [Part(gate.format, _repack(uploader, [(gate, up)]), 0, "GATE_PAIRS")]
+            parts = [Part(gate.format, repack([(gate, up)]), 0, "GATE_PAIRS")]
         else:
-            parts = [Part(gate.format, _repack(uploader, [(gate,)]), 0, "STORE")]
-            parts.append(Part(up.format, _repack(uploader, [(up,)]), 0, "GATE_STORED"))
+            parts = [Part(gate.format, repack([(gate,)]), 0, "STORE")]
+            parts.append(Part(up.format, repack([(up,)]), 0, "GATE_STORED"))
         return DeviceMatrix(tuple(parts), rows, columns)
     parts, rows = [], 0
     for format, group in groupby(tensors, lambda tensor: tensor.format):
         run = [(tensor,) for tensor in group]
-        parts.append(Part(format, _repack(uploader, run), rows, "STORE"))
+        parts.append(Part(format, repack(run), rows, "STORE"))
         rows += sum(tensor.shape[0] for (tensor,) in run)
     return DeviceMatrix(tuple(parts), rows, columns)
 
@@ -57,23 +65,31 @@ def dequantize(device: Device, out: Rows, matrix: DeviceMatrix, ids: Array | Non
     return Launch(kernel, (out.memory, out.stride, part.units, matrix.rows, matrix.columns, ids))
 
 
+def piece_rows(format: Format, columns: int) -> int:
+    """Of a tensor, that are sent at once."""
+    return min(PIECE_BYTES // format.byte_count(columns) // 16 * 16, 1 << 18)
+
+
+def repacking(
+    device: Device, format: Format, units: Array, sources: Sequence[Array], rows: int, columns: int
+) -> Launch:
+    """The rows of two `sources` alternate."""
+    grid = (ceil_div(columns, unit_columns(format)), ceil_div(rows, 16), 1)
+    even, odd, *_ = (*sources, None)
+    kernel = Kernel(weights_program(device, format), "repack", grid, 32)
+    return Launch(kernel, (units, even, odd, rows, columns))
+
+
 def _repack(uploader: Uploader, stack: Sequence[tuple[Tensor, ...]]) -> Array:
-    """Stack matrices of one format. An entry of two tensors has their rows alternate."""
     gpu, format, columns = uploader.gpu, stack[0][0].format, stack[0][0].shape[1]
-    row_bytes, row_units = format.byte_count(columns), ceil_div(columns, unit_columns(format))
+    row_bytes, step = format.byte_count(columns), piece_rows(format, columns)
     total = sum(tensor.shape[0] for entry in stack for tensor in entry)
-    units = gpu.empty((ceil_div(total, 16), row_units * unit_bytes(format)))
-    done = 0
+    units, done = gpu.empty(units_shape(format, total, columns)), 0
     for entry in stack:
-        step = min(PIECE_BYTES // row_bytes // 16 * 16, 1 << 18)
         sources = [tensor.data for tensor in entry]
         for first in range(0, entry[0].shape[0], step):
-            pieces = [data[first * row_bytes : (first + step) * row_bytes] for data in sources]
-            rows = sum(map(len, pieces)) // row_bytes
-            even, odd, *_ = (*map(uploader.send, pieces), None)
-            kernel = Kernel(
-                weights_program(gpu.device, format), "repack", (row_units, ceil_div(rows, 16), 1), 32
-            )
-            gpu.run([Launch(kernel, (units[done // 16 :], even, odd, rows, columns))])
+            pieces = [uploader.send(data[first * row_bytes : (first + step) * row_bytes]) for data in sources]
+            rows = len(entry) * min(step, entry[0].shape[0] - first)
+            gpu.run([repacking(gpu.device, format, units[done // 16 :], pieces, rows, columns)])
             done += rows
     return units

@@ -7,6 +7,7 @@ import numpy as np
 
 from puna.kernels.cuda.device import Device, Program
 from puna.kernels.formats import FORMATS, Format, lookup_table
+from puna.kernels.rounding import ceil_div
 
 
 def unit_columns(format: Format) -> int:
@@ -15,6 +16,11 @@ def unit_columns(format: Format) -> int:
 
 def unit_bytes(format: Format) -> int:
     return format.byte_count(16 * unit_columns(format))
+
+
+def units_shape(format: Format, rows: int, columns: int) -> tuple[int, int]:
+    """Of a matrix on the device: its strips, and the bytes of each."""
+    return ceil_div(rows, 16), ceil_div(columns, unit_columns(format)) * unit_bytes(format)
 
 
 def unit_type(format: Format) -> str:
