@@ -72,7 +72,7 @@ class LoadFlags(ModelFlags):
         from puna.engine.model import load
 
         source, given = source or self.open(), self.keywords() | {"context": context}
-        keywords = {name: value for name, value in given.items() if value is not None}
+        keywords: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         model = load(source, prepare_chat=chat, notify=terminal.note, **keywords)
         terminal.note(f"{source.path.name} on {model.device}")
         return model

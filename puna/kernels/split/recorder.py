@@ -124,7 +124,7 @@ class SplitRecorder:
 
     def embed(self, out: Rows, table: Matrix, by_position: bool = False) -> None:
         if isinstance(table, Hosted):
-            self._host.embed(*self._lend(out, reads_out=False)[:1], table.matrix, by_position)
+            self._host.embed(self._lend(out, reads_out=False)[0], table.matrix, by_position)
         else:
             self._take_back()
             self._main.embed(out, table, by_position)
