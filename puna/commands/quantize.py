@@ -4,7 +4,7 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import typer
 
+from puna.commands import quantize_report as report
 from puna.commands import terminal
 from puna.commands.flags import flag
 from puna.errors import PunaError
@@ -60,8 +61,10 @@ def quantize(
     model: Annotated[
         str, typer.Argument(metavar="IN", help="A GGUF file, a Hugging Face folder or a repository.")
     ],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="The GGUF file to write.")],
-    type_name: Annotated[str, typer.Argument(metavar="TYPE", help="Such as Q4_K_M, Q8_0, IQ4_XS or F16.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A GGUF file; for FP8, INT8 and HQQ, a folder.")],
+    type_name: Annotated[
+        str, typer.Argument(metavar="TYPE", help="Such as Q4_K_M, Q8_0, IQ4_XS, F16, FP8 or HQQ4.")
+    ],
     mix: MixFlags,
     requantize: Annotated[bool, flag("--allow-requantize", "Quantize tensors that are so already.")] = False,
     dry_run: Annotated[bool, flag("--dry-run", "List the formats and sizes, and write nothing.")] = False,
@@ -76,32 +79,54 @@ def quantize(
     Examples:
       puna quantize model-F16.gguf model-Q4_K_M.gguf Q4_K_M
       puna quantize HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q8_0
+      puna quantize HuggingFaceTB/SmolLM2-135M-Instruct smol-fp8 FP8
       puna quantize --imatrix imatrix.gguf --tensor-type ffn_down=Q6_K model-F16.gguf small.gguf IQ4_XS
     """
     from puna.engine.devices import gpu_index, open_backend
-    from puna.models.conversion import Conversion
-    from puna.models.gguf_file import shard_names
+    from puna.models.conversion import Conversion, array_module
     from puna.models.locate import open_original
-    from puna.models.mixes import check_type
+    from puna.models.mixes import SCALED_TYPES, check_type
 
     type_name, gpu, count = check_type(type_name), gpu_index(device), threads if threads > 0 else None
+
+    def open_device() -> int | None:
+        with closing(open_backend(device, count, terminal.note)) as backend:
+            terminal.note(f"{model} to {type_name} on {backend.name} ({backend.description})")
+        return None if backend.name == "CPU" else gpu
+
+    if type_name in SCALED_TYPES:
+        from puna.models.scaled_conversion import check_folder, write_folder
+
+        if mix != MixFlags():
+            raise PunaError(
+                f"{type_name} has no mixes: --imatrix, --pure and the overrides are for GGUF types"
+            )
+        check_folder(out)
+        folder, xp = (
+            open_original(model, offline=offline).path,
+            array_module(None if dry_run else open_device()),
+        )
+        with _interruptible(out):
+            before, after, bits, nmse = write_folder(
+                folder, out, type_name, xp, requantize=requantize, dry_run=dry_run, progress=True
+            )
+        report.summarize(out, type_name, before, after, bits, None if dry_run else nmse)
+        return
+
     _check_output(out)
     source = open_original(model, offline=offline)
-    inputs = [source.path.parent / name for name in shard_names(source.path.name)] + [mix.imatrix]
-    if out.exists() and any(path and path.exists() and path.samefile(out) for path in inputs):
-        raise PunaError(f"{out}: the output would replace the input; give it another name")
+    _check_inputs(out, source, mix.imatrix)
     recipe = mix.recipe(source, type_name, requantize)
-    result = Conversion(source, recipe).result()
+    result, nmse = Conversion(source, recipe).result(), None
     if dry_run:
-        _list_tensors(source, result)
-        terminal.note(f"Would write {out}: {_summary(source, result, type_name)}")
-        return
-    with closing(open_backend(device, count, terminal.note)) as backend:
-        terminal.note(f"{source.path.name} to {type_name} on {backend.name} ({backend.description})")
-    with _interruptible(out):
-        squares = Conversion(source, recipe, None if backend.name == "CPU" else gpu, count).write(out, True)
-    _list_formats(result, squares)
-    terminal.note(f"Wrote {out}: {_summary(source, result, type_name)}")
+        report.list_tensors(source, result)
+    else:
+        with _interruptible(out):
+            squares = Conversion(source, recipe, open_device(), count).write(out, progress=True)
+        report.list_formats(result, squares)
+        nmse = report.normalized(squares.values())
+    bits = 8 * result.weight_bytes / sum(prod(tensor.shape) for tensor in result.tensors.values())
+    report.summarize(out, type_name, source.weight_bytes, result.weight_bytes, bits, nmse)
 
 
 def _format(name: str) -> "Format":
@@ -133,6 +158,14 @@ def _check_output(out: Path) -> None:
         raise PunaError(f"{out}: exists and is not a .gguf file, so it is left alone; give another name")
 
 
+def _check_inputs(out: Path, source: "ModelSource", imatrix: Path | None) -> None:
+    from puna.models.gguf_file import shard_names
+
+    inputs = [source.path.parent / name for name in shard_names(source.path.name)] + [imatrix]
+    if out.exists() and any(path and path.exists() and path.samefile(out) for path in inputs):
+        raise PunaError(f"{out}: the output would replace the input; give it another name")
+
+
 @contextmanager
 def _interruptible(out: Path) -> Iterator[None]:
     """Being told to end is like Ctrl-C, so that the temporary file is removed."""
@@ -149,37 +182,3 @@ def _interruptible(out: Path) -> Iterator[None]:
     finally:
         for end in fatal:
             signal.signal(end, signal.SIG_DFL)
-
-
-def _mib(byte_count: int) -> str:
-    return f"{byte_count / 2**20:,.1f} MiB"
-
-
-def _summary(source: "ModelSource", result: "ModelSource", type_name: str) -> str:
-    bits = 8 * result.weight_bytes / sum(prod(tensor.shape) for tensor in result.tensors.values())
-    return (
-        f"{type_name}, {_mib(source.weight_bytes)} to {_mib(result.weight_bytes)}, {bits:.2f} bits a weight"
-    )
-
-
-def _list_tensors(source: "ModelSource", result: "ModelSource") -> None:
-    width = max(map(len, result.tensors))
-    for name, tensor in result.tensors.items():
-        shape, change = " x ".join(map(str, tensor.shape)), source.tensors[name].format.name
-        terminal.show(
-            f"{name:{width}} {shape:>20} {change:>7} -> {tensor.format.name:6} {_mib(tensor.nbytes):>12}\n"
-        )
-
-
-def _list_formats(result: "ModelSource", squares: Mapping[str, tuple[float, float]]) -> None:
-    def error(*names: str) -> float:
-        """The root of the mean squared error, over that of the weights."""
-        errors, energies = zip(*(squares[name] for name in names), strict=True)
-        return float((sum(errors) / (sum(energies) or 1)) ** 0.5)
-
-    terminal.note(f"{'format':7} {'tensors':>7} {'size':>12} {'error':>8} {'worst':>8}")
-    for format in dict.fromkeys(tensor.format for tensor in result.tensors.values()):
-        names = [name for name, tensor in result.tensors.items() if tensor.format == format]
-        size, worst = sum(result.tensors[name].nbytes for name in names), max(names, key=error)
-        line = f"{format.name:7} {len(names):7} {_mib(size):>12} {error(*names):8.3%}"
-        terminal.note(f"{line} {error(worst):8.3%} in {worst}" if error(worst) else line)

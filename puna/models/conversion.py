@@ -6,23 +6,26 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from math import isfinite, prod
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
+from puna.kernels.operands import Floats
 from puna.kernels.quantizing.recoding import Bytes, Recoded, in_order, joined, pieces
+from puna.kernels.rounding import ceil_div
 from puna.models.gguf_header import header, padding
-from puna.models.mixes import FILE_TYPES, Recipe, check_type, choose_formats
+from puna.models.mixes import FILE_TYPES, SCALED_TYPES, Recipe, check_type, choose_formats
 from puna.models.source import ModelSource
 from puna.models.vectors import decode
 from puna.storage import replacing
 
-__all__ = ["FILE_TYPES", "Conversion", "convert", "quantized"]
-
 _QUANTIZATION_VERSION = 2
+_BAND_WEIGHTS = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,11 +79,8 @@ class Conversion:
                         piece = next(done)
                         file.write(piece.data)
                         advance(piece.data.size)
-                        left, error, energy = (
-                            left - piece.data.size,
-                            error + piece.error,
-                            energy + piece.energy,
-                        )
+                        left -= piece.data.size
+                        error, energy = error + piece.error, energy + piece.energy
                     file.write(padding(tensor.nbytes))
                     squares[name] = error, energy
         except OSError as error:
@@ -91,26 +91,23 @@ class Conversion:
         if format == self.source.tensors[name].format:
             return self.source.tensors[name].data
         data: Bytes = joined(self._jobs(name, format), self.threads).data
-        if self.gpu is not None:
-            import cupy
-
-            cupy.get_default_memory_pool().free_all_blocks()  # the model is about to need it
         return data
 
     def _jobs(self, name: str, format: Format) -> Iterator[Callable[[], Recoded]]:
         tensor = self.source.tensors[name]
-        held, data = tensor.format, tensor.data
-        if not held.in_gguf:
-            held, data = FORMATS["F32"], decode(held, data).view(np.uint8)
+        held, data, columns = tensor.format, tensor.data, tensor.shape[-1]
         if format == held and (format.quantized or not self.recipe):
             yield partial(Recoded, data, 0.0, 0.0)
             return
 
+        def bands(rows: Bytes) -> Iterator[Floats]:
+            step = held.byte_count(columns) * ceil_div(_BAND_WEIGHTS, columns)
+            return (decode(held, rows[start : start + step]) for start in range(0, rows.size, step))
+
         def checked(job: Callable[[], Recoded]) -> Recoded:
             if not isfinite((piece := job()).error):
-                runs = np.array_split(data.reshape(-1, held.block_bytes), 1 + (data.size >> 20))
                 with np.errstate(all="ignore"):
-                    peak = np.max([np.abs(decode(held, run)).max() for run in runs])
+                    peak = np.max([np.abs(band).max() for band in bands(data)])
                 raise self.source.error(
                     f"tensor {name} holds {peak}, which cannot be written as {format.name}"
                 )
@@ -118,8 +115,10 @@ class Conversion:
 
         importances = self.recipe.importances.get(name, [None]) if self.recipe else [None]
         for expert, importance in zip(data.reshape(len(importances), -1), importances, strict=True):
-            for job in pieces(expert, tensor.shape[-1], held, format, importance, self.gpu):
-                yield partial(checked, job)
+            read_as = held if held.in_gguf else FORMATS["F32"]
+            for rows in [expert] if held.in_gguf else bands(expert):
+                for job in pieces(rows.view(np.uint8), columns, read_as, format, importance, self.gpu):
+                    yield partial(checked, job)
 
 
 def convert(source: ModelSource, path: Path, type_name: str | None, *, progress: bool = False) -> None:
@@ -130,8 +129,33 @@ def convert(source: ModelSource, path: Path, type_name: str | None, *, progress:
 def quantized(
     source: ModelSource, type_name: str, gpu: int | None = None, threads: int | None = None
 ) -> ModelSource:
-    """The model that `puna quantize` would write. Nothing is computed until a tensor's bytes are read."""
-    return Conversion(source, Recipe(check_type(type_name)), gpu, threads).result()
+    """The model in another type. Nothing is computed until a tensor's bytes are read."""
+    if (type_name := check_type(type_name)) in SCALED_TYPES:
+        from puna.models.scaled_conversion import quantize_source
+
+        result = quantize_source(source, type_name, array_module(gpu))
+    else:
+        result = Conversion(source, Recipe(type_name), gpu, threads).result()
+    if gpu is None:
+        return result
+
+    def made(tensor: Tensor) -> Bytes:
+        pool, data = array_module(gpu).get_default_memory_pool(), tensor.data
+        pool.free_all_blocks()  # the model is about to need that memory
+        return data
+
+    return replace(
+        result, tensors={n: Tensor(t.format, t.shape, partial(made, t)) for n, t in result.tensors.items()}
+    )
+
+
+def array_module(gpu: int | None) -> ModuleType:
+    """NumPy, or CuPy with that GPU made the current one."""
+    if gpu is None:
+        return np
+    cupy = import_module("cupy")
+    cupy.cuda.Device(gpu).use()
+    return cupy
 
 
 @contextmanager

@@ -18,7 +18,9 @@ FILE_TYPES = {
     "MXFP4_MOE": 38, "Q3_K_L": 13, "Q3_K_M": 12, "Q3_K_S": 11, "Q2_K": 10, "Q2_K_S": 21,
 }  # fmt: skip
 """The types that can be written, and the value of general.file_type for each."""
-ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+SCALED_TYPES = tuple(name for name, format in FORMATS.items() if not format.in_gguf)
+"""Those that are written as a folder of safetensors."""
+_ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 _FALLBACKS = {
     "Q2_K": "Q4_0",
@@ -57,10 +59,11 @@ class _Traits(NamedTuple):
     """The names of the matrices that hold attention's values, in the order of their layers."""
 
 
-def check_type(name: str, others: Sequence[str] = ()) -> str:
-    known = ALIASES.get(name.upper(), name.upper())
-    if known not in FILE_TYPES and known not in others:
-        raise PunaError(f"cannot convert to {name!r}; the choices are {', '.join([*FILE_TYPES, *others])}")
+def check_type(name: str) -> str:
+    """Its usual spelling."""
+    known, choices = _ALIASES.get(name.upper(), name.upper()), [*FILE_TYPES, *SCALED_TYPES]
+    if known not in choices:
+        raise PunaError(f"cannot convert to {name!r}; the choices are {', '.join(choices)}")
     return known
 
 

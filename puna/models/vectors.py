@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.kernels.formats import Format, Tensor
+from puna.kernels.formats import Format, Tensor, scaled
 from puna.kernels.operands import Floats
 
 
@@ -15,6 +15,8 @@ def decode(format: Format, blocks: NDArray[np.uint8]) -> Floats:
     """The weights of whole blocks, flat."""
     if format.name == "F32":  # nearly always, and gguf is slow to import
         return blocks.reshape(-1).view(np.float32)
+    if not format.in_gguf:
+        return scaled.decode(format, blocks)
     if format.name in ("Q1_0", "Q2_0"):  # which gguf lacks
         blocks = blocks.reshape(-1, format.block_bytes)
         codes = blocks[:, 2:, None] >> np.arange(0, 8, format.bits, dtype=np.uint8) & 2**format.bits - 1

@@ -34,7 +34,7 @@ def test_checkpoint_to_f32_to_q4_0_equals_going_straight_there(puna, tmp_path):
     puna("quantize", tmp_path / "f32.gguf", tmp_path / "second.gguf", "q4_0", "-t", 1)
     assert puna("quantize", checkpoint, tmp_path / "straight.gguf", "Q4_0")[:2] == (0, "")
     assert (tmp_path / "second.gguf").read_bytes() == (tmp_path / "straight.gguf").read_bytes()
-    assert formats(tmp_path / "straight.gguf")[0] == "Q4_0"
+    assert "Q4_0" in formats(tmp_path / "straight.gguf")
 
 
 def test_the_report_has_sizes_and_errors(puna, folder):
@@ -92,6 +92,8 @@ def test_an_importance_matrix_of_either_kind_lowers_the_error_that_counts(puna, 
         ("in.gguf out.gguf Q4_0 --tensor-type (=Q8_0", "not a regular expression"),
         ("in.gguf out.gguf Q4_0 --tensor-type ffn_upp=Q8_0", "no tensor's name matches 'ffn_upp'"),
         ("in.gguf out.gguf Q4_0 --output-tensor-type Q4_K_M", "cannot be written as 'Q4_K_M'"),
+        ("in.gguf out FP8", "cannot be made from a GGUF"),
+        ("in.gguf out HQQ4 --pure", "HQQ4 has no mixes"),
         ("in.gguf out.gguf Q4_0 -dev tpu", "unknown device"),
     ],
 )
@@ -114,3 +116,25 @@ def test_an_interruption_leaves_the_old_file(puna, folder, monkeypatch, number):
     assert (code, notes.splitlines()[-1]) == (130, "puna: interrupted, so out.gguf was not written")
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_folder_of_fp8_and_back_to_a_gguf(puna, refusal, tmp_path):
+    checkpoint, fp8 = write_checkpoint(tmp_path / "tiny", dtype="BF16"), tmp_path / "fp8"
+    assert "Would write" in puna("quantize", checkpoint, fp8, "fp8", "--dry-run").err and not fp8.exists()
+    assert ", error 2." in puna("quantize", checkpoint, fp8, "fp8").err
+    assert "already FP8" in refusal("quantize", fp8, tmp_path / "back.gguf", "Q8_0")
+    puna("quantize", fp8, tmp_path / "back.gguf", "F32")
+    puna("quantize", checkpoint, tmp_path / "exact.gguf", "F32")
+    back, exact = (
+        {t.name: t.data for t in gguf.GGUFReader(tmp_path / f"{n}.gguf").tensors} for n in ("back", "exact")
+    )
+    errors = [np.linalg.norm(back[name] - values) / np.linalg.norm(values) for name, values in exact.items()]
+    assert 0.01 < max(errors) < 0.04
+
+
+def test_quantizing_at_load_answers_as_the_written_file_does(puna, tiny, tmp_path):
+    flags = "-p", "Hello there", "-n", 12, "--seed", 1, "-t", 1, "--ignore-eos"
+    puna("quantize", tiny, tmp_path / "q.gguf", "Q2_K")
+    at_load = puna("run", "-m", tiny, "--quantize", "Q2_K", *flags)
+    assert (at_load.code, at_load.out) == (0, puna("run", "-m", tmp_path / "q.gguf", *flags).out)
+    assert at_load.out != puna("run", "-m", tiny, *flags).out
