@@ -79,7 +79,7 @@ def random_hqq(shape, bits, group, axis, dtype=np.float16):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("block", [(128, 128), (1, 32), (64, 1), (7, 13), (40, 20), (1000, 1000)])
+@pytest.mark.parametrize("block", [(128, 128), (1, 32), (64, 1), (7, 13), (40, 20), (150, 300), (1000, 1000)])
 def test_fp8_in_blocks_with_partial_edges_and_a_row_stride(put, block, dtype):
     wide = VALUES.astype(FLOATS[dtype])
     wide[:128, :136] = 0
@@ -89,6 +89,12 @@ def test_fp8_in_blocks_with_partial_edges_and_a_row_stride(put, block, dtype):
     expected = codes.view(CODES["e4m3"]).astype(np.float32) * spread(scales, block, codes.shape)
     restored = on_host(dequantize_scaled(result, dtype)).view(FLOATS[dtype])
     np.testing.assert_array_equal(restored, expected.astype(FLOATS[dtype]))
+
+
+def test_blocks_wider_than_a_gpus_threads_can_hold(put):
+    x = VALUES.reshape(1, -1)
+    for width in 40960, x.size:
+        assert_scaled(quantize_fp8(put(x), (1, width)), x, (1, width), "e4m3", 1e-12)
 
 
 def test_any_strides_and_alignment(put):

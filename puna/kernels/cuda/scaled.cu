@@ -65,7 +65,7 @@ struct int8 {
   static float decode(u32 code) { return small_float((signed char)code); }
 };
 
-// Defines: TEAM, the threads that keep one block in registers while they find its peak.
+// Defines: TEAM, the threads that keep one block in registers while they find its peak; LEAST_SCALE.
 #ifdef TEAM
 
 inline float team_peak(float peak) {
@@ -86,8 +86,13 @@ inline float quotient(float x, float divisor, float reciprocal) {
   return copysignf(fmaf(fmaf(-guess, divisor, x), reciprocal, guess), x);
 }
 
-extern "C" __global__ void __launch_bounds__(TEAM > 256 ? TEAM : 256)
-    quantize(u8* codes, float* scales, const Bits* x, u32 rows, u32 columns, u32 stride) {
+// Left to itself, the compiler keeps bf16 widened, in registers that would have held a third block.
+constexpr int THREADS = TEAM > 256 ? TEAM : 256;
+constexpr int RESIDENT = ARCH >= 80 && LOADS * sizeof(Vector<Bits>) <= 64 && LOADS <= 4 ? 1536 / THREADS : 1;
+
+// Without `codes` it only finds scales, and with `given` ones it uses those.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    quantize(u8* codes, float* scales, const float* given, const Bits* x, u32 rows, u32 columns, u32 stride) {
   const u32 block = blockIdx.x * (blockDim.x / TEAM) + threadIdx.x / TEAM,
             across = ceil_div(columns, BLOCK_COLUMNS);
   const u32 top = block / across * BLOCK_ROWS, left = block % across * BLOCK_COLUMNS;
@@ -105,8 +110,11 @@ extern "C" __global__ void __launch_bounds__(TEAM > 256 ? TEAM : 256)
 #pragma unroll
   for (int i = 0; i < LOADS * VECTOR; i++)
     peak = max_or_nan(peak, fabsf(FLOAT::value(loaded[i / VECTOR].at[i % VECTOR])));
-  const float scale = max_or_nan(team_peak(peak) / LARGEST, LEAST_SCALE), reciprocal = 1 / scale;
-  if (threadIdx.x % TEAM == 0 && top < rows) scales[block] = scale;
+  const float own = max_or_nan(team_peak(peak) / LARGEST, LEAST_SCALE);
+  if (top >= rows) return;
+  if (threadIdx.x % TEAM == 0) scales[block] = own;
+  if (!codes) return;
+  const float scale = given ? given[block] : own, reciprocal = 1 / scale;
   for_each_vector([&](int i, size_t row, u32 column) {
     store(codes + row * columns + column,
           [&](int j) { return CODES::encode(quotient(FLOAT::value(loaded[i].at[j]), scale, reciprocal)); });
@@ -144,45 +152,39 @@ extern "C" __global__ void dequantize(Bits* out, const u8* codes, const float* s
 
 using Line = Stored<LINE>::Bits;
 
-// The scales, or the zeros, of a vector.
-inline Vector<Line> load_line(const Line* values, size_t row, u32 column) {
-  Vector<Line> same;
-#pragma unroll
-  for (Line& value : same.at) value = AXIS ? values[row] : 0;
-  return AXIS ? same : load(values + column);
-}
-
-// A thread has LOADS vectors of cells, and so that many of each slab.
-extern "C" __global__ void dequantize(Bits* __restrict__ out, const CELL* __restrict__ cells,
-                                      const Line* __restrict__ scales, const Line* __restrict__ zeros,
+// A thread has LOADS vectors of cells, and so that many of each slab. Along axis 0 they lie one below
+// another, and so have the same scales and zeros.
+extern "C" __global__ void dequantize(Bits* out, const CELL* cells, const Line* scales, const Line* zeros,
                                       u32 rows) {
-  const u32 slab_rows = ceil_div(rows, SLABS);
-  const auto place = [&](int i) {
-    return (size_t(blockIdx.x * LOADS + i) * blockDim.x + threadIdx.x) * VECTOR;
-  };
+  constexpr u32 ACROSS = COLUMNS / VECTOR;
+  const u32 slab_rows = ceil_div(rows, SLABS), thread = blockIdx.x * blockDim.x + threadIdx.x;
+  u32 first_row[LOADS], column[LOADS];
   Vector<CELL> loaded[LOADS];
+  Line row_scale[LOADS][SLABS], row_zero[LOADS][SLABS];
 #pragma unroll
-  for (int i = 0; i < LOADS; i++)
-    loaded[i] = load(cells + min(place(i), size_t(slab_rows) * COLUMNS - VECTOR));
-  Vector<Line> scale[LOADS][SLABS], zero[LOADS][SLABS];
-  const auto for_each_vector = [&](auto body) {
+  for (int i = 0; i < LOADS; i++) {
+    const size_t index = AXIS ? size_t(blockIdx.x * LOADS + i) * blockDim.x + threadIdx.x : thread;
+    first_row[i] = AXIS ? index / ACROSS : thread / ACROSS * LOADS + i, column[i] = index % ACROSS * VECTOR;
+    loaded[i] = load(cells + size_t(min(first_row[i], slab_rows - 1)) * COLUMNS + column[i]);
 #pragma unroll
-    for (int at = 0; at < LOADS * SLABS; at++) {
-      const int i = at / SLABS, slab = at % SLABS;
-      const u32 first = place(i) / COLUMNS, row = first + slab * slab_rows;
-      body(i, slab, min(row, rows - 1), place(i) % COLUMNS, first < slab_rows && row < rows);
+    for (int slab = 0; slab < SLABS * AXIS; slab++) {
+      const u32 row = min(first_row[i] + slab * slab_rows, rows - 1);
+      row_scale[i][slab] = scales[row], row_zero[i][slab] = zeros[row];
     }
-  };
-  for_each_vector([&](int i, int slab, size_t row, u32 column, bool) {
-    scale[i][slab] = load_line(scales, row, column), zero[i][slab] = load_line(zeros, row, column);
-  });
-  for_each_vector([&](int i, int slab, size_t row, u32 column, bool inside) {
-    if (!inside) return;
-    store(out + row * COLUMNS + column, [&](int j) {
+  }
+  Vector<Line> column_scale, column_zero;
+  if constexpr (AXIS == 0) column_scale = load(scales + column[0]), column_zero = load(zeros + column[0]);
+#pragma unroll
+  for (int at = 0; at < LOADS * SLABS; at++) {
+    const int i = at / SLABS, slab = at % SLABS;
+    const u32 row = first_row[i] + slab * slab_rows;
+    if (first_row[i] >= slab_rows || row >= rows) continue;
+    store(out + size_t(row) * COLUMNS + column[i], [&](int j) {
       const float code = small_float(bit_field(loaded[i].at[j], SLABS - 1 - slab, CODE_BITS));
-      return Stored<FLOAT>::of((code - LINE::value(zero[i][slab].at[j])) * LINE::value(scale[i][slab].at[j]));
+      const float zero = LINE::value(AXIS ? row_zero[i][slab] : column_zero.at[j]);
+      return Stored<FLOAT>::of((code - zero) * LINE::value(AXIS ? row_scale[i][slab] : column_scale.at[j]));
     });
-  });
+  }
 }
 
 #endif

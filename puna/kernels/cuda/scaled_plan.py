@@ -34,13 +34,12 @@ def plan_hqq(
     device: Device, names: tuple[str, str], vector: int, cells: Pair, bits: int, slabs: int, axis: int
 ) -> Kernel:
     """`names` are the types of the matrix, and of its scales and zeros."""
-    loads = ceil_div(_LOADS, slabs)
+    loads, across = ceil_div(_LOADS if axis else 4 * _LOADS, slabs), cells[1] // vector
+    threads = ceil_div(cells[0] * across, loads) if axis else ceil_div(cells[0], loads) * across
     types = {"FLOAT": names[0], "LINE": names[1], "CELL": "u32" if bits == 3 else "u8"}
     sizes = {"VECTOR": vector, "LOADS": loads, "CODE_BITS": bits, "SLABS": slabs, "COLUMNS": cells[1]}
     program = Program.of("scaled.cu", device, AXIS=axis, **types, **sizes)
-    return Kernel(
-        program, "dequantize", (ceil_div(cells[0] * cells[1], vector * loads * _THREADS), 1, 1), _THREADS
-    )
+    return Kernel(program, "dequantize", (ceil_div(threads, _THREADS), 1, 1), _THREADS)
 
 
 def _codes(kind: str, block: Pair) -> dict[str, int | str]:

@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from puna.errors import PunaError
-from puna.kernels.cuda.scaled_plan import LARGEST_BLOCK
 from puna.kernels.formats.ranges import RANGES
 from puna.kernels.formats.scaled import E4M3
 from puna.kernels.quantizing.arrays import (
@@ -108,18 +107,17 @@ def _quantize(x: Array, block: tuple[int, int], kind: str, least_scale: float) -
     if xp is not np:
         from puna.kernels.cuda import scaled as gpu
 
-        if height * width <= LARGEST_BLOCK:
-            gpu.quantize(codes, scales, x, name, (height, width), kind, least_scale)
-            return Scaled(codes, scales, block, kind)
+        gpu.quantize(codes, scales, x, name, (height, width), kind, least_scale)
+        return Scaled(codes, scales, block, kind)
 
     def fill(band: slice) -> None:
         values = widened(x[band])
         rows, columns = values.shape
         if rows % height or columns % width:
-            values = xp.pad(values, ((0, -rows % height), (0, -columns % width)))
+            values = np.pad(values, ((0, -rows % height), (0, -columns % width)))
         blocks = values.reshape(-1, height, scales.shape[1], width)
         peaks = abs(blocks).max(axis=1).max(axis=2)
-        found = xp.maximum(peaks / np.float32(RANGES[kind].largest), np.float32(least_scale))
+        found = np.maximum(peaks / np.float32(RANGES[kind].largest), np.float32(least_scale))
         scales[band.start // height :][: len(found)] = found
         codes[band] = _encode((blocks / found[:, None, :, None]).reshape(values.shape), kind)[:rows, :columns]
 
@@ -128,15 +126,15 @@ def _quantize(x: Array, block: tuple[int, int], kind: str, least_scale: float) -
 
 
 def _encode(x: Array, kind: str) -> Array:
-    xp, largest = module_of(x), RANGES[kind].largest
+    largest = RANGES[kind].largest
     if kind == "int8":
-        return xp.rint(x.clip(-largest, largest)).astype(np.int8)
-    size = xp.minimum(abs(x), largest)
+        return np.rint(x.clip(-largest, largest)).astype(np.int8)
+    size = np.minimum(abs(x), largest)
     if kind == "e4m3fnuz":  # whose exponents have a bias of one more
         size *= 2
     # Adding 2^20 times its power of two rounds a number, and leaves it in the lowest bits, in eighths.
-    power = xp.maximum(size.view(np.uint32) & 0x7F800000, 127 - 6 << 23)
+    power = np.maximum(size.view(np.uint32) & 0x7F800000, 127 - 6 << 23)
     eighths = (size + (power + (20 << 23)).view(np.float32)).view(np.uint32)
     codes = (eighths + (power - (127 - 6 << 23) >> 20)).astype(np.uint8)
-    negative = xp.signbit(x) if kind == "e4m3" else (x < 0) & (codes > 0)
+    negative = np.signbit(x) if kind == "e4m3" else (x < 0) & (codes > 0)
     return codes | negative.view(np.uint8) * 0x80
