@@ -187,37 +187,3 @@ def attend(qkv, attention, count, causal=True):
         odds, sink = np.exp(scores - top), np.exp(attention.sinks[head] - top) if attention.sinks else 0
         outputs.append(odds / (odds.sum(axis=1, keepdims=True) + sink) @ values[:, head // share])
     return np.hstack(outputs)
-
-
-def candidates(logits, draw, slack=0.0):
-    """The ids that survive the cuts, best first, and their logits. `slack` widens top-p and min-p."""
-    logits = logits.copy()
-    for token, bias in draw.biases.items():
-        logits[token] += np.float32(bias)
-    ids = np.argsort(-logits, kind="stable")[: draw.top_k if draw.top_k > 0 else None]
-    ranked = logits[ids].astype(np.float64)
-    odds = np.exp(ranked - ranked[0])
-    keep = (ranked > -np.inf) & (odds >= draw.min_p * (1 - slack))
-    if draw.top_p < 1:
-        keep &= (np.cumsum(odds) - odds) / odds.sum() < draw.top_p + slack
-    keep[0] = True
-    return ids[keep], ranked[keep]
-
-
-def gumbel_noise(key, ids):
-    z = np.uint64(key) + ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
-        z = (z ^ (z >> np.uint64(shift))) * np.uint64(factor)
-    return -np.log(-np.log(((z >> np.uint64(41)) + 0.5) / 2**23))
-
-
-def winners(logits, draw):
-    """The token that `draw` picks, and any that f32 rounding could put in its place."""
-    found = set()
-    for slack in -2e-5, 0.0, 2e-5:
-        ids, ranked = candidates(logits, draw, slack)
-        if draw.temperature <= 0:
-            return {int(ids[0])}
-        scores = ranked / draw.temperature + gumbel_noise(draw.key, ids)
-        found.update(ids[scores >= scores.max() - 1e-3].tolist())
-    return found

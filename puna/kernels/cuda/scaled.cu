@@ -86,12 +86,14 @@ inline float quotient(float x, float divisor, float reciprocal) {
   return copysignf(fmaf(fmaf(-guess, divisor, x), reciprocal, guess), x);
 }
 
-// Left to itself, the compiler keeps bf16 widened, in registers that would have held a third block.
-constexpr int THREADS = TEAM > 256 ? TEAM : 256;
-constexpr int RESIDENT = ARCH >= 80 && LOADS * sizeof(Vector<Bits>) <= 64 && LOADS <= 4 ? 1536 / THREADS : 1;
+// Else the compiler keeps bf16 widened, in registers that would have held a third block on the SM.
+inline void pack_again(Vector<Bits>& vector) {
+#pragma unroll
+  for (int i = 0; i < int(sizeof vector / 4); i++) asm volatile("" : "+r"(((u32*)&vector)[i]));
+}
 
 // Without `codes` it only finds scales, and with `given` ones it uses those.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(TEAM > 256 ? TEAM : 256)
     quantize(u8* codes, float* scales, const float* given, const Bits* x, u32 rows, u32 columns, u32 stride) {
   const u32 block = blockIdx.x * (blockDim.x / TEAM) + threadIdx.x / TEAM,
             across = ceil_div(columns, BLOCK_COLUMNS);
@@ -116,6 +118,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (!codes) return;
   const float scale = given ? given[block] : own, reciprocal = 1 / scale;
   for_each_vector([&](int i, size_t row, u32 column) {
+    pack_again(loaded[i]);
     store(codes + row * columns + column,
           [&](int j) { return CODES::encode(quotient(FLOAT::value(loaded[i].at[j]), scale, reciprocal)); });
   });
