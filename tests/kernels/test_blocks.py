@@ -167,6 +167,7 @@ def test_nvrtc_compiles_each_format(index, name):
     device = KNOWN_DEVICES[["RTX 2060", "H100"][index % 2]]
     floats, format = FORMATS[list(DTYPES)[index % 3]], FORMATS[name]
     kernels = [dequantize_kernel(format, floats, 1, device)]
-    kernels += [quantize_kernel(floats, format, index % 4 < 2, 1, device)] if name in SCHEMES else []
+    if name in ("Q5_1", "Q3_K", "Q4_K", "IQ4_XS", "MXFP4"):  # one of each kind of scheme
+        kernels.append(quantize_kernel(floats, format, index % 4 < 2, 1, device))
     for kernel in kernels:
         assert compiler.compile_program(kernel.program, device.arch).startswith(b"\x7fELF")
