@@ -20,7 +20,18 @@ USAGE_ERROR = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
-COMMANDS = ("run", "serve", "batch", "bench", "batched-bench", "perplexity", "quantize", "tokenize")
+COMMANDS = (
+    "run",
+    "serve",
+    "batch",
+    "bench",
+    "batched-bench",
+    "perplexity",
+    "quantize",
+    "tokenize",
+    "inspect",
+    "completion",
+)
 """Each is a function in a module of puna.commands, both of that name."""
 
 EXAMPLES = """\b
@@ -85,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
-    group = assemble(argv[:1] if argv[0] in COMMANDS else COMMANDS)
+    group = assemble(argv[:1] if argv[0] in COMMANDS and argv[0] != "completion" else COMMANDS)
     try:
         with group.make_context("puna", checked_arguments(group, argv)) as context:
             group.invoke(context)

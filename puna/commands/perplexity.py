@@ -29,7 +29,7 @@ def perplexity(
         bool, flag("--kl-divergence", "Read that file instead, and compare the model with it.")
     ] = False,
 ) -> None:
-    """Measure how well a model predicts a text, or how far it is from another model.
+    """Score a model on a text, or against another model.
 
     Examples:
       puna perplexity -m model.gguf -f text.txt --chunks 16

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated, ClassVar, TextIO
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from puna.commands import loading, options, terminal
 from puna.commands.chat_flags import ChatFlags
@@ -40,7 +40,7 @@ class RunFlags(options.PromptFlags):
 
     def wants_chat(self, text: str | None) -> bool:
         """Only where someone is there to type and to read: a script never waits for input."""
-        if self.single_turn or not (_is_terminal(sys.stdin) and _is_terminal(sys.stderr)):
+        if self.single_turn or not (terminal.is_terminal(sys.stdin) and terminal.is_terminal(sys.stderr)):
             return False
         return (
             self.conversation is not False
@@ -60,7 +60,7 @@ def run(
         int | None, flag("--logprobs --n-probs N", "Print a JSON line a token, with N alternatives.", min=0)
     ] = None,
 ) -> None:
-    """Chat, or answer one prompt from -p, a file or standard input.
+    """Chat, or answer one prompt.
 
     Examples:
       puna run -m model.gguf
@@ -115,7 +115,3 @@ def _answer_once(replier: Replier, prompt: list[int], load_seconds: float) -> No
         terminal.note(f"Stopped: -n {replier.max_tokens} reached")
     load = f"load {load_seconds + replier.model.runner.setup_seconds:.2f} s"
     terminal.note(" | ".join([load, *reply.rates(), f"seed {generation.seed}"]))
-
-
-def _is_terminal(stream: TextIO | None) -> bool:
-    return stream is not None and stream.isatty()

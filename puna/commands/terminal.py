@@ -5,9 +5,14 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TextIO
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CONTROL_BUT_LAYOUT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
 
 
 def one_line(text: str) -> str:
@@ -35,7 +40,7 @@ def aside(text: str) -> None:
 @contextmanager
 def without_echo() -> Iterator[None]:
     """What is typed meanwhile waits unseen, and does not land in the middle of the output."""
-    if sys.platform == "win32" or not sys.stdin.isatty():
+    if sys.platform == "win32" or not is_terminal(sys.stdin):
         yield
         return
 

@@ -46,6 +46,26 @@ def open_original(model: str, *, offline: bool = False, progress: bool = True) -
     return read_checkpoint(path, name) if path.is_dir() else read_gguf(path)
 
 
+def open_to_inspect(path: Path | None, repo: str | None, *, offline: bool) -> tuple[ModelSource, str | None]:
+    """A checkpoint that cannot be converted comes with its own settings and names, and with the reason."""
+    found, name, tag = _find(path, repo, offline, progress=True)
+    if not found.is_dir():
+        return read_gguf(found), None
+    if tag:
+        return read_gguf(_converted(found, name, tag, progress=True)), None
+
+    from puna.models.checkpoint import read_checkpoint
+    from puna.models.safetensors_file import read_json, read_safetensors, weight_names
+
+    try:
+        return read_checkpoint(found, name), None
+    except PunaError as error:
+        stored = {
+            n: tensor for file in weight_names(found) for n, tensor in read_safetensors(found / file).items()
+        }
+        return ModelSource(found, read_json(found / "config.json"), stored), str(error)
+
+
 def _find(path: Path | None, repo: str | None, offline: bool, progress: bool) -> tuple[Path, str, str | None]:
     """The model's file or folder, its name, and the type asked for."""
     if path is not None:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -6,12 +7,50 @@ import sys
 import pytest
 
 from puna import __version__
+from puna.cli import COMMANDS, assemble
 
 
-@pytest.mark.parametrize("command", [[], ["run"], ["bench"], ["batched-bench"], ["perplexity"], ["quantize"]])
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=" ".join)
 def test_help(puna, command):
     code, out, err = puna(*command, "-h")
     assert (code, out.startswith(f"Usage: {' '.join(['puna', *command])} "), err) == (0, True, "")
+
+
+def test_help_is_grouped_and_has_examples(puna):
+    sections = {part.split()[0].rstrip(":"): part for part in puna("run", "-h").out.split("\n\n")}
+    assert "--top-k" in sections["Sampling"] and "-ngl" in sections["Device"]
+    assert "\n  puna run -m model.gguf\n" in sections["Examples"]
+
+
+def test_no_command_has_a_flag_twice():
+    for command in assemble().commands.values():
+        names = [name for parameter in command.params for name in parameter.opts + parameter.secondary_opts]
+        assert sorted(names) == sorted(set(names))
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, puna.cli; puna.cli.main([]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1].split()
+    assert not {"numpy", "rich", "prompt_toolkit", "fastapi", "jinja2", "llguidance"} & set(modules)
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [("pe", "perplexity"), ("run -p a -ct", "-ctk -ctv"), ("run -rea o", "on off"), ("run -m a", "")],
+)
+def test_completion_in_bash(puna, line, expected):
+    press = f"COMP_WORDS=(puna {line}); COMP_CWORD={len(line.split())}; _puna; echo ${{COMPREPLY[*]}}"
+    script = puna("completion", "bash").out + press
+    assert subprocess.check_output(["bash"], input=script, text=True).strip() == expected
+
+
+@pytest.mark.parametrize("shell", ["zsh", "fish"])
+def test_completion_in_other_shells(puna, shell):
+    script = puna("completion", shell).out
+    assert "Keep the N likeliest" in script
+    if shutil.which(shell):
+        subprocess.run([shell, "-n"], input=script, text=True, check=True)
 
 
 def test_version(puna):

@@ -1,4 +1,6 @@
 import io
+import json
+import math
 import re
 import sys
 
@@ -6,6 +8,7 @@ import pytest
 
 import puna as api
 from puna.commands import terminal
+from puna.engine.answer import Piece
 from tests.tiny_model import write_tiny
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
@@ -48,6 +51,71 @@ def test_the_template_is_used_unless_refused(puna, chatty):
 
     spelled_out = answer("-no-cnv", "-p", "<system>be brief<user>hi<assistant>")
     assert answer("-sys", "be brief", "-p", "hi") == spelled_out != answer("-no-cnv", "-p", "hi")
+
+
+def test_every_sampling_flag_reaches_the_model(puna, tiny, monkeypatch):
+    seen, generate = [], api.Model.generate
+    monkeypatch.setattr(
+        api.Model, "generate", lambda *a, **k: seen.append(k["sampling"]) or generate(*a, **k)
+    )
+    flags = r"""--typical 0.9 --top-nsigma 2 --xtc-probability 0.3 --xtc-threshold 0.2 --repeat-penalty 1.1
+        --repeat-last-n -1 --presence-penalty 0.4 --frequency-penalty 0.5 --dry-multiplier 0.6 --dry-base 1.5
+        --dry-allowed-length 3 --dry-penalty-last-n 7 --dry-sequence-breaker \n -l 5+1 -l 5+.5 -l 6-inf"""
+    assert puna("run", "-m", tiny, "-p", "a", "-n", 0, "-s", -1, *flags.split()).code == 0
+    assert puna("run", "-m", tiny, "-p", "a", "-n", 0, "--dry-sequence-breaker", "none").code == 0
+    given = (0.9, 2, 0.3, 0.2, 1.1, -1, 0.4, 0.5, 0.6, 1.5, 3, 7, ["\n"], {5: 1.5, 6: -math.inf})
+    assert seen == [api.Sampling(*[None] * 5, False, *given), api.Sampling(dry_sequence_breakers=[])]
+
+
+def test_constraints(puna, chatty, tmp_path):
+    (tmp_path / "g").write_bytes(b'\xef\xbb\xbfroot ::= "\\"" word "\\""\r\nword ::= "yes"\r\n')
+    (tmp_path / "s").write_text(schema := '{"const": "yes"}')
+    ways = {"-j": schema, "-jf": tmp_path / "s", "--grammar-file": tmp_path / "g", "--regex": '"yes"'}
+    for way in ways.items():
+        assert json.loads(puna("run", "-m", chatty, "-p", "a", "-s", 1, *way).out) == "yes"
+
+
+def test_log_probabilities_are_json_lines(puna, tiny):
+    common = ("run", "-m", tiny, "-p", "a", "--temp", 0, "--regex", "[a-z]{9}")
+    records = [json.loads(line) for line in puna(*common, "--logprobs", 2).out.splitlines()]
+    assert "".join(record["token"] for record in records) == puna(*common).out
+    for record in records:
+        best, second = (entry["logprob"] for entry in record["top_logprobs"])
+        assert 0 > best >= max(second, record["logprob"])
+
+
+def test_a_draft_leaves_a_greedy_answer_as_it_is(puna, tiny):
+    common = ("run", "-m", tiny, "-p", "a", *FIXED, "--temp", 0)
+    drafted = puna(*common, "-md", tiny, "--draft-max", 3)
+    assert (drafted.out, "drafted tokens accepted" in drafted.err) == (puna(*common).out, True)
+
+
+def test_a_template_and_its_variables_from_flags(puna, tiny, tmp_path):
+    (tmp_path / "t").write_bytes(
+        b"\xef\xbb\xbf{{ messages[0].content }} {{ enable_thinking }}{{ x }}\r\n\r\n"
+    )
+    flags = (
+        "--chat-template-file",
+        tmp_path / "t",
+        "-rea",
+        "off",
+        "--chat-template-kwargs",
+        '{"x": 1, "y": 2}',
+    )
+    _, out, err = puna("run", "-m", tiny, *FIXED, "-p", "hi", *flags)
+    assert out == puna("run", "-m", tiny, *FIXED, "-p", r"hi False1\n").out
+    assert "template has no y" in err
+
+
+def test_reasoning_goes_to_standard_error(puna, tiny, monkeypatch):
+    def run(*flags):
+        pieces = iter(["Hm\x1b[2J.</th", "ink>\n\nYes."])
+        monkeypatch.setattr(api.Generation, "take", lambda _: Piece(next(pieces, ""), []))
+        return puna("run", "-m", tiny, "--chat-template", TEMPLATE + "<think>", "-p", "a", *FIXED, *flags)
+
+    _, out, err = run()
+    assert (out, "[Thinking]\nHm\\x1b[2J.\n" in err) == ("Yes.", True)
+    assert run("--reasoning-format", "none").out == "Hm\x1b[2J.</think>\n\nYes."
 
 
 def test_a_broken_template_does_not_stop_raw_text(puna, refusal, tmp_path):
@@ -98,6 +166,17 @@ def test_a_full_context_is_reported(puna, tiny):
         (["-t", 5000], "threads"),
         (["-r", ""], "stop string"),
         (["-p", "\udcff"], "not UTF-8"),
+        (["-l", "5=1"], "-l takes a token id"),
+        (["-l", "99999+1"], "99999"),
+        (["-j", "{}", "--regex", "a"], "only one of"),
+        (["-j", "{"], "JSON"),
+        (["--grammar-file", "missing.gbnf"], "missing.gbnf: No such file"),
+        (["--chat-template", "llama3"], "not a Jinja chat template"),
+        (["--chat-template-kwargs", "[]"], "takes a JSON object"),
+        (["-rea", "maybe"], "-rea"),
+        (["--spec-type", "eagle3"], "--spec-type eagle3 is not supported"),
+        (["--spec-type", "draft"], "needs a draft model"),
+        (["--quantize", "Q9"], "'Q9'"),
     ],
 )
 def test_refusals(refusal, tiny, flags, message):

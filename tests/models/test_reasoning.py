@@ -1,6 +1,6 @@
 import pytest
 
-from puna.models.reasoning import ReasoningSplitter
+from puna.models.reasoning import ReasoningSplitter, room_for_constraint
 from puna.models.tokenizer import Tokenizer
 from tests.models.files import byte_level_tokenizer, source_of, vocabulary_of
 
@@ -47,6 +47,20 @@ def test_text_is_not_held_longer_than_it_must_be():
         ("", "c "),
         ("", "<"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "added", "after"),
+    [
+        ("assistant\n", "", ""),
+        ("<think>\n", "", "</think>"),
+        ("<|start|>assistant", "<|channel|>final<|message|>", ""),
+    ],
+)
+def test_a_constraint_waits_only_for_reasoning_that_is_open(prompt, added, after):
+    tokenizer = Tokenizer(source_of(vocabulary_of(byte_level_tokenizer())))
+    tokens = tokenizer.encode(prompt)
+    assert room_for_constraint(tokenizer, tokens) == (tokens + tokenizer.encode(added), after)
 
 
 def test_marks_are_seen_even_if_the_file_makes_them_control_tokens():
