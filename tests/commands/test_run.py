@@ -84,10 +84,11 @@ def test_log_probabilities_are_json_lines(puna, tiny):
         assert 0 > best >= max(second, record["logprob"])
 
 
-def test_a_draft_leaves_a_greedy_answer_as_it_is(puna, tiny):
-    common = ("run", "-m", tiny, "-p", "a", *FIXED, "--temp", 0)
-    drafted = puna(*common, "-md", tiny, "--draft-max", 3)
-    assert (drafted.out, "drafted tokens accepted" in drafted.err) == (puna(*common).out, True)
+def test_speculation_flags(puna, tiny):
+    common = ("run", "-m", tiny, "-p", "a", "-n", 40, "-l", "100+99")
+    drafted, plain = puna(*common, "--spec-type", "ngram-mod"), puna(*common, "--spec-default", "--draft", 0)
+    assert (drafted.out, "accepted" in drafted.err, "accepted" in plain.err) == (plain.out, True, False)
+    assert "needs the model's vocabulary" in puna(*common, "-md", "random:llama-8b:Q4_0").err
 
 
 def test_a_template_and_its_variables_from_flags(puna, tiny, tmp_path):
