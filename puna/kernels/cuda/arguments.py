@@ -22,10 +22,15 @@ class Routing(Structure):
     _fields_ = _fields("scores scales live choices pairs tile_experts tiles", "score_stride")
 
 
+class Handover(Structure):
+    _fields_ = _fields("slices squares norm")
+
+
 class Matmul(Structure):
     _fields_ = (
         ("parts", Part * 3),
         ("routing", Routing),
+        ("next", Handover),
         *_fields(
             "x norm bias staged token_factors parked arrivals",
             "tokens x_stride out_stride last_bias",
@@ -37,12 +42,13 @@ class Matmul(Structure):
 class Attention(Structure):
     _fields_ = (
         ("step", Step),
+        ("next", Handover),
         *_fields(
             "qkv out cache turns slopes sinks query_norm key_norm parked arrivals",
             "tokens kv_heads qkv_stride out_stride row_tiles splits sharpening_period",
             "scale softcap amplitude sharpening query_epsilon key_epsilon",
         ),
-        *_fields("upcoming", "upcoming_strips upcoming_strip_bytes"),
+        *_fields("upcoming", "upcoming_strips upcoming_strip_bytes upcoming_ring_bytes"),
     )
 
 

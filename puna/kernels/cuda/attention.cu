@@ -19,14 +19,15 @@ inline void clear_padding(const Attention& a, int tokens) {
 // With a short context most blocks are idle, and so is the memory until the feed-forward matmul starts. Each
 // warp brings to L2 what one of that matmul's warps will want once its ring is used up, at the memory's pace.
 inline void prefetch_upcoming(const Attention& a, int warp) {
-  constexpr int RING_BYTES = 12 << 10, PIECE_BYTES = 2560, PIECES = 4, PIECE_CYCLES = 1300;
+  constexpr int PIECE_BYTES = 2560, PIECES = PREFETCH_PIECES, PIECE_CYCLES = 1300;
   const int first = a.upcoming_strips * blockIdx.x / gridDim.x,
             past = a.upcoming_strips * (blockIdx.x + 1) / gridDim.x;
   const int run_bytes = (past - first) * (a.upcoming_strip_bytes / WARPS / 16 * 16);
   const u8* run = a.upcoming + size_t(first) * a.upcoming_strip_bytes + warp * run_bytes;
-  const int end = min(run_bytes, RING_BYTES + PIECES * PIECE_BYTES);
-  for (int at = RING_BYTES; at < end; at += PIECE_BYTES) {
-    for (const auto start = clock64(); at > RING_BYTES && clock64() - start < PIECE_CYCLES;) continue;
+  const int end = min(run_bytes, a.upcoming_ring_bytes + PIECES * PIECE_BYTES);
+  for (int at = a.upcoming_ring_bytes; at < end; at += PIECE_BYTES) {
+    for (const auto start = clock64(); at > a.upcoming_ring_bytes && clock64() - start < PIECE_CYCLES;)
+      continue;
     prefetch_bulk(run + at, min(PIECE_BYTES, end - at));
   }
 }
@@ -65,7 +66,17 @@ inline void finish(const Attention& a, const Work& work, const Softmax& softmax,
   };
   const auto block_result = [&](int row) { return split ? parked(work.split, row) : result(row); };
   const auto for_each_quad = [&](auto body) {
-    for (int i = threadIdx.x * 4; i < work.rows * OUT; i += THREADS * 4) body(i / OUT, i % OUT);
+    // Handing over takes whole warps, so the last one's spare lanes repeat the work of others.
+    const int count = NEXT_SLICES ? ceil_div(work.rows * OUT, 128) * 128 : work.rows * OUT;
+    for (int i = threadIdx.x * 4; i < count; i += THREADS * 4) body(min(i / OUT, work.rows - 1), i % OUT);
+  };
+  const auto hand_over = [&](int row, int element, float4 own) {
+    const auto of_lane = [&](int lane) {
+      const auto take = [&](float v) { return __shfl_sync(ALL_LANES, v, lane); };
+      return float4{take(own.x), take(own.y), take(own.z), take(own.w)};
+    };
+    const int slice = (work.head(row) * HEAD + work.first_element + element) / 32;
+    write_slice(a.next.slice(slice), work.token(row), of_lane(lane_id() & ~4), of_lane(lane_id() | 4));
   };
 
   if (FEW_ROWS) __syncthreads();  // `shared` was the ring
@@ -78,14 +89,17 @@ inline void finish(const Attention& a, const Work& work, const Softmax& softmax,
   if (FEW_ROWS) {
     __syncthreads();
     for_each_quad([&](int row, int element) {
-      merge<false>(block_result(row), split, shared + row * PARTIAL_FLOATS, WARPS, SPLIT_FLOATS, element);
+      const float4 merged =
+          merge<false>(block_result(row), split, shared + row * PARTIAL_FLOATS, WARPS, SPLIT_FLOATS, element);
+      if (NEXT_SLICES && !split) hand_over(row, element, merged);
     });
   }
   if (!split) return;
   __syncthreads();
   if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(a.arrivals + work.job, work.splits))) return;
   for_each_quad([&](int row, int element) {
-    merge<true>(result(row), false, parked(0, row), work.splits, SPLIT_FLOATS, element);
+    const float4 merged = merge<true>(result(row), false, parked(0, row), work.splits, SPLIT_FLOATS, element);
+    if (NEXT_SLICES) hand_over(row, element, merged);
   });
 }
 

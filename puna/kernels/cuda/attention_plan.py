@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from puna.errors import PunaError
 from puna.kernels.cuda.device import Device, Kernel, Plan, Program
-from puna.kernels.cuda.matmul_plan import FEW_TOKENS
+from puna.kernels.cuda.matmul_plan import FEW_TOKENS, TUNE
 from puna.kernels.formats.cache import PEAK_DEFINES, scale_group
 from puna.kernels.operands import Attention
 from puna.kernels.rounding import ceil_div, power_of_two
@@ -45,6 +45,7 @@ class AttentionPlan(NamedTuple):
     row_tiles: int
     splits: int
     norms_heads: bool
+    can_hand_over: bool
 
 
 def out_elements(head_size: int) -> int:
@@ -65,7 +66,7 @@ def choose_tiling(device: Device, attention: Attention, few_rows: bool) -> Tilin
 
 @lru_cache(maxsize=256)
 def plan_attention(
-    device: Device, room: StepShape, attention: Attention, head_norms: bool = False
+    device: Device, room: StepShape, attention: Attention, head_norms: bool = False, next_slices: int = 0
 ) -> AttentionPlan:
     size, group = attention.head_size, attention.heads // attention.kv_heads
     types = attention.key_type, attention.value_type
@@ -93,6 +94,9 @@ def plan_attention(
         SINKS=bool(attention.sinks),
         FEW_ROWS=tiling.few_rows,
         FRESH=fresh,
+        TOKENS=room.tokens if next_slices else 1,
+        NEXT_SLICES=next_slices,
+        PREFETCH_PIECES=TUNE["pieces"],
         HEAD_NORMS=norms_heads,
         AMPLIFIED=sum(map(bool, attention.frequencies)) if attention.amplitude != 1 else 0,
         SHARPENED=bool(attention.sharpening),
@@ -117,4 +121,7 @@ def plan_attention(
     split_jobs = jobs if splits > 1 else 0
     parked_bytes = split_jobs * splits * tiling.rows * (out_elements(size) + 4) * 4
     kernels = (append, attend) if attention.appends and not fresh else (attend,)
-    return AttentionPlan(Plan(kernels, parked_bytes, split_jobs), row_tiles, splits, norms_heads)
+    whole_slices = tiling.few_rows and out_elements(size) % 32 == 0
+    return AttentionPlan(
+        Plan(kernels, parked_bytes, split_jobs), row_tiles, splits, norms_heads, whole_slices
+    )

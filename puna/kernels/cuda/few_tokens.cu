@@ -7,12 +7,19 @@
 // With experts, each token has its own blocks, and TOKENS is 1. For gate and up, its matrix is those of its
 // experts one below another. For down they stand side by side, so that the product adds them up.
 //
-// Shared memory: [RING_BYTES for each warp][slices, if SELF_STAGED][sums of strip + warp][token][row]
-// Defines: WARPS, RING_BYTES, SELF_STAGED (else `stage` has run), and those of the headers.
+// Shared memory: [RING_BYTES for each warp][slices, if there][sums of strip + warp][token][row]
+//
+// Defines: WARPS; RING_BYTES; STAGER, who makes the slices; COPIED, if another's are copied to shared memory;
+// GRANULE, the strips that a block takes at a time; and those of the headers.
 #include "bulk.cuh"
 #include "mma_product.cuh"
 
-constexpr int MOST_SLOTS = 128 / WARPS;
+enum Stager { SELF, STAGE_KERNEL, PREDECESSOR };
+
+constexpr bool SELF_STAGED = STAGER == SELF, SUMS_SQUARES = NORMALIZE && STAGER != STAGE_KERNEL;
+constexpr bool STACKED = EXPERTS && NORMALIZE;
+constexpr int MOST_SLOTS = 128 / WARPS,
+              SLICES_BYTES = SELF_STAGED || COPIED ? PADDED_K / 32 * Slices::BYTES : 0;
 
 // One warp's units, in order: through a ring in shared memory, or without one straight from L2.
 template <class Unit, class Locate>
@@ -27,14 +34,14 @@ struct UnitStream {
 
   // One copy a warp in flight keeps the memory busy. More would only lengthen its queues, in which the
   // loads and stores of the kernel that is running would then wait.
-  void start(bool paced) {
+  void start() {
     if constexpr (RING_BYTES) {
       if (lane_id() < AHEAD) landed[lane_id()].init(1);
       publish_shared();
       __syncwarp();
 #pragma unroll 1
       for (int slot = 0; slot < min(AHEAD, count); slot++) {
-        if (paced && slot > 0) landed[slot - 1].await(0);
+        if (!STACKED && slot > 0) landed[slot - 1].await(0);
         if (lane_id() == 0) fetch(slot, slot);
       }
     } else {
@@ -76,12 +83,10 @@ inline void put_sums(float* to, float (&sums)[4]) {
 }
 
 struct Shared {
-  Barrier landed[WARPS][MOST_SLOTS];
+  Barrier landed[WARPS][MOST_SLOTS], copied;
   float squares[WARPS];
   Choice choices[USED];
 };
-
-constexpr bool STACKED = EXPERTS && NORMALIZE;
 
 // Where the index-th unit of a token's matrix is among those of all the experts.
 template <class Unit>
@@ -105,13 +110,59 @@ inline void finish_routed(const Matmul& m, const Part& part, const Choice* choic
   finish_pair(m, part, token, row, sums.x, sums.y, bias);
 }
 
+// The end of a matmul that hands its result over. Four lanes deliver each slice of each token, in the columns
+// that write_slice wants of them. The last warp's spare lanes repeat the work of others.
+struct SliceOutput {
+  int token, slice, column;  // the slice is among the block's, and the column in the matrix
+  bool busy;
+  float4 weights[2], old[2];
+
+  SliceOutput(const Matmul& m, int first_strip, int strips) {
+    const int count = strips / GRANULE * TOKENS * 4, index = threadIdx.x % max(count, 1);
+    token = index / 4 % TOKENS, slice = index / 4 / TOKENS, busy = threadIdx.x / 32 * 32 < count;
+    column = (first_strip / GRANULE + slice) * 32 + index % 4 * 4;
+    for (int i = 0; i < 2; i++)
+      weights[i] = busy && m.next.norm ? __ldg((const float4*)(m.next.norm + column + 16 * i)) : four(1);
+  }
+
+  float4* place(const Matmul& m, int half) const {
+    return (float4*)(m.parts[0].out + size_t(token) * m.out_stride + column + 16 * half);
+  }
+
+  void load_residual(const Matmul& m) {
+    for (int i = 0; i < 2; i++) old[i] = busy && ENDING == ADD ? __ldcg(place(m, i)) : float4{};
+  }
+
+  // `rows(strip, row)` gives the token's sums for four rows.
+  template <class Rows>
+  void deliver(const Matmul& m, Rows rows) const {
+    if (!busy) return;
+    const int t = lane_id() % 4;
+    float4 y[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      if constexpr (ENDING == ADD) {
+        y[i] = old[i] + rows(2 * slice + i, 4 * t);
+      } else {
+        const int strip = 4 * slice + 2 * i + t / 2;
+        const float4 a = rows(strip, t % 2 * 8), b = rows(strip, t % 2 * 8 + 4);
+        y[i] = activate<ACTIVATION>(float4{a.x, a.z, b.x, b.z}, float4{a.y, a.w, b.y, b.w});
+      }
+      *place(m, i) = y[i];
+    }
+    write_slice(m.next.slice(column / 32), token, y[0] * weights[0], y[1] * weights[1]);
+    const float squares = lane_sum<1, 4>(dot(y[0], y[0]) + dot(y[1], y[1]));
+    if (m.next.norm && t == 0) m.next.squares[token * (m.parts[0].strips / GRANULE) + column / 32] = squares;
+  }
+};
+
 template <class Unit>
 inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8* memory) {
   const int warp = warp_id(), live = EXPERTS ? max(*m.routing.live, 1) : 1, blocks = part.blocks / live;
   const int own_token = EXPERTS ? blockIdx.x / blocks : 0,
             block = blockIdx.x - part.first_block - own_token * blocks;
-  const int first_strip = part.strips * block / blocks;
-  const int strips = part.strips * (block + 1) / blocks - first_strip;
+  const int first_strip = part.strips / GRANULE * block / blocks * GRANULE;
+  const int strips = part.strips / GRANULE * (block + 1) / blocks * GRANULE - first_strip;
   const int row_units = ceil_div(K, Unit::COLUMNS);
   const auto first_unit = [&](int of_warp) { return strips * row_units * of_warp / WARPS; };
   const int begin = first_unit(warp), end = first_unit(warp + 1);
@@ -131,23 +182,38 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   };
   UnitStream<Unit, decltype(unit_at)> stream{unit_at, end - begin, memory + warp * RING_BYTES,
                                              shared.landed[warp]};
-  stream.start(!STACKED);
+  stream.start();
   memory += WARPS * RING_BYTES;
-  const Slices slices = SELF_STAGED ? Slices{memory} : staged_tile(m, 0);
-  float* strip_sums = (float*)(memory + (SELF_STAGED ? PADDED_K / 32 * Slices::BYTES : 0));
-
-  const int token = threadIdx.x / 8 % TOKENS;  // whose results this thread delivers
-
-  await_predecessor();
-  float factor = SELF_STAGED ? 0 : __ldcg(m.token_factors + token);
-  if constexpr (SELF_STAGED) {
-    constexpr int IN_FLIGHT = (NORMALIZE ? 32 : 64) / WARPS;
-    const int row = own_token + warp % TOKENS;
-    const float squares =
-        lane_sum(write_slices<WARPS / TOKENS, IN_FLIGHT>(m, slices, row, row, warp / TOKENS));
-    if (lane_id() == 0) shared.squares[warp] = squares;
+  const Slices slices = SLICES_BYTES ? Slices{memory} : staged_tile(m, 0);
+  float* strip_sums = (float*)(memory + SLICES_BYTES);
+  if constexpr (COPIED) {
+    if (threadIdx.x == 0) shared.copied.init(1), publish_shared();
     __syncthreads();
   }
+
+  SliceOutput output(m, first_strip, NEXT_SLICES ? strips : 0);
+  const int token = NEXT_SLICES ? output.token : threadIdx.x / 8 % TOKENS;  // whose results it delivers
+
+  await_predecessor();
+  if constexpr (COPIED) {
+    if (threadIdx.x == 0) {
+      shared.copied.arrive_expecting(SLICES_BYTES);
+      copy_bulk(memory, m.staged, SLICES_BYTES, &shared.copied, false);
+    }
+  }
+  if (NEXT_SLICES) output.load_residual(m);
+  float factor = STAGER == STAGE_KERNEL ? __ldcg(m.token_factors + token) : 1, squares = 0;
+  if constexpr (SELF_STAGED) {
+    const int row = own_token + warp % TOKENS;
+    squares = write_slices<WARPS / TOKENS, (NORMALIZE ? 32 : 64) / WARPS>(m, slices, row, row, warp / TOKENS);
+    __syncthreads();
+  } else if constexpr (SUMS_SQUARES) {
+#pragma unroll
+    for (int first = 0; first < K / 32; first += WARPS / TOKENS * 32)
+      if (const int slice = first + warp / TOKENS * 32 + lane_id(); slice < K / 32)
+        squares += __ldcg(m.token_factors + warp % TOKENS * (K / 32) + slice);
+  }
+  if constexpr (COPIED) shared.copied.await(0);
 
   for (int index = begin, strip = begin / row_units; index < end; strip++) {
     float sums[1][4] = {};
@@ -157,26 +223,31 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
     }
     put_sums(strip_sums + (strip + warp) * TOKENS * 16, sums[0]);
   }
-  if constexpr (SELF_STAGED) {
-    for (int w = token; w < WARPS; w += TOKENS) factor += shared.squares[w];
-    factor = norm_factor(m, factor);
-  }
+  if (SUMS_SQUARES) squares = lane_sum(squares);
+  if (SUMS_SQUARES && lane_id() == 0) shared.squares[warp] = squares;
   __syncthreads();
+  if constexpr (SUMS_SQUARES) {
+    squares = 0;
+    for (int w = token; w < WARPS; w += TOKENS) squares += shared.squares[w];
+    factor = norm_factor(m, squares);
+  }
 
-  for (int i = threadIdx.x; i < strips * TOKENS * 8; i += WARPS * 32) {
-    const int strip = i / (8 * TOKENS);
-    float2 total = {};
+  const auto total = [&](int strip, int row, auto sum) {
 #pragma unroll
-    for (int w = 0; w < WARPS; w++) {
-      if (max(first_unit(w), strip * row_units) >= min(first_unit(w + 1), (strip + 1) * row_units)) continue;
-      const float2 sums = ((const float2*)strip_sums)[w * TOKENS * 8 + i];
-      total.x += sums.x, total.y += sums.y;
-    }
-    const int row = (first_strip + strip) * 16 + i % 8 * 2;
+    for (int w = 0; w < WARPS; w++)
+      if (max(first_unit(w), strip * row_units) < min(first_unit(w + 1), (strip + 1) * row_units))
+        sum = sum + *(const decltype(sum)*)(strip_sums + ((strip + w) * TOKENS + token) * 16 + row);
+    return sum * factor;
+  };
+  if constexpr (NEXT_SLICES)
+    return output.deliver(m, [&](int strip, int row) { return total(strip, row, float4{}); });
+  for (int i = threadIdx.x; i < strips * TOKENS * 8; i += WARPS * 32) {
+    const int strip = i / (8 * TOKENS), row = (first_strip + strip) * 16 + i % 8 * 2;
+    const float2 sums = total(strip, i % 8 * 2, float2{});
     if constexpr (EXPERTS)
-      finish_routed(m, part, shared.choices, own_token, row, {total.x * factor, total.y * factor});
+      finish_routed(m, part, shared.choices, own_token, row, sums);
     else
-      finish_pair(m, part, token, row, total.x * factor, total.y * factor, bias_pair(m, part, row));
+      finish_pair(m, part, token, row, sums.x, sums.y, bias_pair(m, part, row));
   }
 }
 

@@ -7,6 +7,7 @@
 #pragma once
 #include "activations.cuh"
 #include "routing.cuh"
+#include "slice_layout.cuh"
 #include "unit.cuh"
 
 // Rows of one format, and the blocks that work on them.
@@ -22,9 +23,11 @@ struct Part {
 struct Matmul {
   Part parts[3];
   Routing routing;
+  Handover next;
   const float *x, *norm, *bias;
-  u8* staged;            // x as the tensor cores take it
-  float* token_factors;  // by which the products of `staged` are still to be multiplied
+  u8* staged;  // x as the tensor cores take it
+  float*
+      token_factors;  // by which the products of `staged` are still to be multiplied, or a Handover's squares
   float* parked;
   u32* arrivals;
   int tokens, x_stride, out_stride, last_bias;
@@ -73,13 +76,6 @@ inline int source_row(const Matmul& m, int staged_row) {
   if (!EXPERTS) return staged_row < m.tokens ? staged_row : -1;
   const int pair = staged_row < *m.routing.tiles * TOKENS ? m.routing.pairs[staged_row] : -1;
   return NORMALIZE && pair >= 0 ? pair / USED : pair;
-}
-
-constexpr float SMALLEST_PEAK = 1e-30f;  // keeps the reciprocal of an all-zero group finite
-
-inline float peak(float so_far, float4 v) {
-  return max_or_nan(max_or_nan(so_far, max_or_nan(fabsf(v.x), fabsf(v.y))),
-                    max_or_nan(fabsf(v.z), fabsf(v.w)));
 }
 
 // The norm's division is linear, so it waits until after the product.

@@ -15,6 +15,7 @@ Ending = Literal["STORE", "ADD", "GATE_PAIRS", "GATE_STORED"]
 """What happens to the product; matmul.cuh has the meanings."""
 
 FEW_TOKENS = 8
+TUNE = dict(pieces=4, hand=lambda p: p.tokens > 1, copied=lambda p: True, warps=lambda p: 8)
 TILE_OVERHEAD = 32
 """Unpacking the weights for a tile takes about as long as multiplying them by this many more tokens."""
 MOST_SLOTS = 10
@@ -52,10 +53,23 @@ class Product(NamedTuple):
     finish: Finish = Finish()
     routed: Routed | None = None
     """Then there is one part, whose strips are one expert's."""
+    handed: bool = False
+    """The kernel before has written the slices."""
+    next_slices: int = 0
+    """If this one writes the next one's, that one's `slices_form`."""
 
     @property
     def quantized(self) -> bool:
         return self.parts[0][0].quantized
+
+    @property
+    def slices_form(self) -> int:
+        return 1 if self.quantized else 2
+
+    @property
+    def granule(self) -> int:
+        """The strips that one block must have together: those of a slice, if it hands its result over."""
+        return 1 if not self.next_slices else 4 if self.ending == "GATE_PAIRS" else 2
 
     @property
     def stage_blocks(self) -> int:
@@ -87,7 +101,7 @@ class Product(NamedTuple):
         count, used, tile = self.routed
         return (self.tokens * used + min(count, self.tokens * used) * (tile - 1)) // tile * tile
 
-    def program(self, source: str, device: Device, tile: int, **defines: int) -> Program:
+    def program(self, source: str, device: Device, tile: int, **defines: int | str) -> Program:
         return Program.of(
             source,
             device,
@@ -99,6 +113,7 @@ class Product(NamedTuple):
             NORMALIZE=self.normalize,
             ENDING=self.ending,
             TOKENS=tile,
+            NEXT_SLICES=self.next_slices,
             EXPERTS=self.routed.count if self.routed else 0,
             USED=self.routed.used if self.routed else 1,
             EXPERT_STRIPS=self.parts[0][1] if self.routed else 1,
@@ -126,6 +141,8 @@ class MatmulPlan(NamedTuple):
     staged_bytes: int
     cost: float = 0
     """Comparable among MMQ plans for one product."""
+    ring_bytes: int = 0
+    """What each warp of few_tokens.cu fetches before it waits."""
 
 
 def token_tile(device: Device, tokens: int) -> int:
@@ -166,6 +183,25 @@ def plan_matmul(device: Device, product: Product) -> MatmulPlan:
     )
 
 
+def wants_handing(product: Product) -> bool:
+    """One token is staged as quickly within the matmul. Slices that are handed over have no padding."""
+    return (
+        product.tokens <= FEW_TOKENS
+        and not product.routed
+        and product.columns % 256 == 0
+        and TUNE["hand"](product)
+    )
+
+
+def can_hand_over(device: Device, product: Product) -> bool:
+    """It must end plainly, and whole slices must share its rows out about as evenly as strips do."""
+    [(_, strips), *others], granule = product.parts, product._replace(next_slices=1).granule
+    plain = product.ending in ("ADD", "GATE_PAIRS") and product.finish[1:] == Finish()[1:]
+    most = ceil_div(strips // granule, device.sm_count)  # a block has lanes for eight slices
+    even = most * granule <= 1.25 * ceil_div(strips, device.sm_count)
+    return plain and even and most <= 8 and not (others or product.routed)
+
+
 def apportion(blocks: int, costs: Sequence[int], limits: Sequence[int]) -> list[int]:
     """Blocks for each part, at least one and at most its limit, so that the busiest has least to do."""
     shares = [1] * len(costs)
@@ -197,37 +233,51 @@ def split_stream(tiles: int, turns: int, blocks: int, transfer_cost: float) -> S
 def _plan_few_tokens(device: Device, product: Product, tokens: int) -> MatmulPlan:
     copies = product.tokens // tokens  # of the whole matmul: with experts, one for each token
     grids = any(format.table and format.byte_count(256) < 128 for format, _ in product.parts)
-    warps = 16 if grids and tokens <= 2 else 8  # more of them hide the latency of looking up a grid
+    warps = (
+        16 if grids and tokens <= 2 else TUNE["warps"](product)
+    )  # more of them hide the latency of looking up a grid
     budget = device.shared_budget(2)
     rings = device.arch >= 90 and budget >= 64 * KIB  # then the other half of an SM is the next kernel's
 
-    strips = [count * product.stacked for _, count in product.parts]
+    granules = [count * product.stacked // product.granule for _, count in product.parts]
     costs = [count * format.byte_count(256) for format, count in product.parts]
-    shares = apportion(device.sm_count * (1 if rings else 2) // copies, costs, strips)
+    shares = apportion(device.sm_count * (1 if rings else 2) // copies, costs, granules)
     strip_bytes = tokens * 16 * 4
-    most_strips = budget // 6 // strip_bytes - warps  # so that the sums leave room for the rest
-    shares = [max(share, ceil_div(count, most_strips)) for share, count in zip(shares, strips, strict=True)]
-    shared = (max(map(ceil_div, strips, shares)) + warps) * strip_bytes
+    # So that the sums leave room for the rest, a tall matrix takes several rounds of blocks.
+    most = (budget // 3 // strip_bytes - warps) // product.granule
+    shares = [round_up(ceil_div(count, most), share) for share, count in zip(shares, granules, strict=True)]
+    shared = (max(map(ceil_div, granules, shares)) * product.granule + warps) * strip_bytes
     shares = [share * copies for share in shares]
     shares[-1] += max(0, device.lockstep_blocks - sum(shares))
 
     # Every block staging the activations for itself saves a launch, until that takes longer than one.
     staged_bytes = product.slices_bytes(tokens, product.side_by_side * product.segment)
-    worthwhile = staged_bytes <= budget * (0.8 if not rings else 0.4 if tokens <= 4 else 0.25)
-    self_staged = worthwhile or bool(product.routed)
-    shared += staged_bytes * self_staged
+    worthwhile = staged_bytes <= min(
+        budget - shared, budget * (0.8 if not rings else 0.4 if tokens <= 4 else 0.25)
+    )
+    stager = "PREDECESSOR" if product.handed else "SELF" if worthwhile or product.routed else "STAGE_KERNEL"
+    least_ring = max(unit_bytes(format) for format, _ in product.parts)
+    copied = (
+        rings
+        and stager != "SELF"
+        and shared + staged_bytes + 2 * warps * least_ring <= budget
+        and TUNE["copied"](product)
+    )
+    shared += staged_bytes * (copied or stager == "SELF")
     ring_bytes = (budget - shared) // warps // 128 * 128 * rings
-    ring_bytes *= ring_bytes >= max(unit_bytes(format) for format, _ in product.parts)
+    ring_bytes *= ring_bytes >= least_ring
     shared += warps * ring_bytes
 
-    defines = {"WARPS": warps, "RING_BYTES": ring_bytes, "SELF_STAGED": self_staged}
-    program = product.program("few_tokens.cu", device, tokens, STAGE_BLOCKS=product.stage_blocks, **defines)
+    defines = {"WARPS": warps, "RING_BYTES": ring_bytes, "COPIED": copied, "GRANULE": product.granule}
+    program = product.program(
+        "few_tokens.cu", device, tokens, STAGER=stager, STAGE_BLOCKS=product.stage_blocks, **defines
+    )
     matmul = Kernel(program, "matmul", (sum(shares), 1, 1), warps * 32, shared)
     # To keep in step, staging takes as much room on every SM as a matmul does.
     stagers = max(tokens * product.stage_blocks, device.lockstep_blocks)
     stage = Kernel(program, "stage", (stagers, 1, 1), 256, shared * rings)
-    plan = Plan((matmul,) if self_staged else (stage, matmul), 0, 0)
-    return MatmulPlan(plan, tuple(map(Share, shares)), 0 if self_staged else staged_bytes)
+    plan = Plan((stage, matmul) if stager == "STAGE_KERNEL" else (matmul,), 0, 0)
+    return MatmulPlan(plan, tuple(map(Share, shares)), staged_bytes, ring_bytes=ring_bytes)
 
 
 def _plan_mma(device: Device, product: Product, tile: int) -> MatmulPlan:

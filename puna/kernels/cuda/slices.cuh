@@ -1,48 +1,10 @@
-// Activations as mma.sync takes them.
-//
-// Every 32 columns of a token (a slice) are scaled by their own peak, to int8 for quantized weights and to
-// f16 for floats, so nothing overflows. For each slice in turn, a tile of TOKENS tokens holds
-//
-//   [token][t][columns 4t..4t+3, then 16+4t..16+4t+3] [scale][token] [sum][token] [sum of a half][2][token]
+// Staging rows of x as slices (slice_layout.cuh).
 //
 // Defines: QUANTIZED_WEIGHTS; STAGE_BLOCKS, the blocks that stage a token, which is 1 with a norm.
 #pragma once
 #include "matmul.cuh"
 
-struct Slices {
-  static constexpr int VALUE_BYTES = QUANTIZED_WEIGHTS ? 32 : 64, BYTES = TOKENS * (VALUE_BYTES + 16);
-  enum Term { SCALE, SUM, HALF_SUM };
-
-  u8* data;
-
-  Slices from(int slice) const { return {data + slice * BYTES}; }
-  u8* values(int token) const { return data + token * VALUE_BYTES + lane_id() % 4 * (VALUE_BYTES / 4); }
-  float* terms(int term) const { return (float*)(data + TOKENS * VALUE_BYTES) + term * TOKENS; }
-};
-
-inline u32 round_to_bytes(float4 v, float factor) {
-  const auto rounded = [&](float x) { return __float_as_uint(fmaf(x, factor, WHOLE_NUMBERS)); };
-  return __byte_perm(__byte_perm(rounded(v.x), rounded(v.y), 0x40),
-                     __byte_perm(rounded(v.z), rounded(v.w), 0x40), 0x5410);
-}
-
-// Four neighbouring lanes write one slice.
-inline void write_slice(Slices slice, int token, float4 first, float4 second) {
-  const float top = across_lanes<1, 4>(peak(peak(SMALLEST_PEAK, first), second), max_or_nan);
-  const float scale = top * (1.f / 127), factor = __fdividef(127, top);
-  const int t = lane_id() % 4;
-  if constexpr (QUANTIZED_WEIGHTS) {
-    const uint2 bytes = {round_to_bytes(first, factor), round_to_bytes(second, factor)};
-    *(uint2*)slice.values(token) = bytes;
-    const int both = lane_sum<1, 4>(sum_signed_bytes(bytes.x) + sum_signed_bytes(bytes.y) * 65536);
-    const int low = short(both), high = both - low >> 16;
-    slice.terms(t)[token] = scale * small_float(t == 0 ? 1 : t == 1 ? low + high : t == 2 ? low : high);
-  } else {
-    const uint2 low = pack_halves(first * factor), high = pack_halves(second * factor);
-    *(uint4*)slice.values(token) = {low.x, low.y, high.x, high.y};
-    slice.terms(t)[token] = scale;
-  }
-}
+using Slices = SlicesOf<QUANTIZED_WEIGHTS>;
 
 // This warp's share of a token's slices, from a row of x, as one of WARPS_A_TOKEN. Returns the lane's sum of
 // squares.

@@ -123,7 +123,7 @@ struct Softmax {
 
 // Merges four elements of `count` partial results, `stride` floats apart, in order. `to` is as for `write`.
 template <bool GLOBAL>
-inline void merge(float* to, bool partial, const float* from, int count, int stride, int element) {
+inline float4 merge(float* to, bool partial, const float* from, int count, int stride, int element) {
   constexpr int TOGETHER = 8;
   const auto load = [](const auto* at) { return GLOBAL ? __ldcg(at) : *at; };
   float4 out = {};
@@ -147,6 +147,7 @@ inline void merge(float* to, bool partial, const float* from, int count, int str
       out = out + values[i] * weight, total += terms[i].y * weight;
     }
   }
-  *(float4*)(to + element) = out * (partial ? 1 : 1 / total);
+  *(float4*)(to + element) = out = out * (partial ? 1 : 1 / total);
   if (partial && element == 0) *(float2*)(to + OUT) = {top, total};
+  return out;
 }
