@@ -1,4 +1,4 @@
-"""Matmuls and attention as the recorder notes them. Each is fitted to its neighbours before it is launched."""
+"""Matmuls and attention as the recorder notes them. Each is then fitted to its neighbours."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -40,7 +40,8 @@ class MatmulCall:
     next: arguments.Handover = field(default_factory=arguments.Handover)
 
     def hand_over(self, device: Device, form: int, handover: arguments.Handover) -> bool:
-        if possible := can_hand_over(device, self.product):
+        whole = self.out.width * (1 + (self.product.ending == "GATE_PAIRS")) == self.product.parts[0][1] * 16
+        if possible := whole and can_hand_over(device, self.product):
             self.product, self.next = self.product._replace(next_slices=form), handover
         return possible
 
@@ -77,7 +78,7 @@ def matmul_calls(
 ) -> Iterator[MatmulCall]:
     """One serves neighbouring parts that take their activations alike and end alike."""
     routed, routing = experts or (None, arguments.Routing())
-    copies, apart = routed.count if routed else 1, matrix.parts[-1].ending == "GATE_STORED"
+    copies, apart = routed.experts if routed else 1, matrix.parts[-1].ending == "GATE_STORED"
     assert (out.width * copies, x.width) == (matrix.rows, matrix.columns) and out.count <= x.count
     for (_, ending), group in groupby(matrix.parts, lambda part: (part.format.quantized, part.ending)):
         parts = list(group)
@@ -127,7 +128,7 @@ class AttentionCall:
             *(self.step, self.next, *held.pointers(self.qkv, self.out, self.cache)),
             held.constant(_turns(attention.frequencies), np.uint32),
             *(held.constant(by_head, np.float32) for by_head in (attention.slopes, attention.sinks)),
-            *held.pointers(*[norm.weight for norm in self.head_norms] or [None, None]),
+            *held.pointers(*(norm.weight for norm in self.head_norms)) or (0, 0),
             *held.meeting_place(plan),
             *(self.out.count, attention.kv_heads, self.qkv.stride, self.out.stride, row_tiles, splits),
             *(attention.sharpening_period, attention.scale, attention.softcap),

@@ -239,7 +239,7 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
         sum = sum + *(const decltype(sum)*)(strip_sums + ((strip + w) * TOKENS + token) * 16 + row);
     return sum * factor;
   };
-  if constexpr (NEXT_SLICES)
+  if (NEXT_SLICES)
     return output.deliver(m, [&](int strip, int row) { return total(strip, row, float4{}); });
   for (int i = threadIdx.x; i < strips * TOKENS * 8; i += WARPS * 32) {
     const int strip = i / (8 * TOKENS), row = (first_strip + strip) * 16 + i % 8 * 2;

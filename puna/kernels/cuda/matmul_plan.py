@@ -35,7 +35,7 @@ class Finish(NamedTuple):
 class Routed(NamedTuple):
     """How a product is spread over experts."""
 
-    count: int
+    experts: int
     used: int
     tile: int
     """The staged rows in a tile of MMQ, or 1 if each token goes through few_tokens.cu by itself."""
@@ -114,7 +114,7 @@ class Product(NamedTuple):
             ENDING=self.ending,
             TOKENS=tile,
             NEXT_SLICES=self.next_slices,
-            EXPERTS=self.routed.count if self.routed else 0,
+            EXPERTS=self.routed.experts if self.routed else 0,
             USED=self.routed.used if self.routed else 1,
             EXPERT_STRIPS=self.parts[0][1] if self.routed else 1,
             **{name.upper(): value for name, value in self.finish._asdict().items()},

@@ -52,9 +52,9 @@ def plan_delta_net(device: Device, room: StepShape, net: DeltaNet) -> tuple[Kern
 
 def plan_grouping(device: Device, tokens: int, width: int, routed: Routed) -> tuple[Kernel, Kernel, Kernel]:
     """The two kernels before the experts' MMQ, and the one after."""
-    program = Program.of("experts.cu", device, EXPERTS=routed.count, USED=routed.used, TOKENS=routed.tile)
+    program = Program.of("experts.cu", device, EXPERTS=routed.experts, USED=routed.used, TOKENS=routed.tile)
     return (
         Kernel(program, "route", (ceil_div(32 * tokens, THREADS), 1, 1), THREADS),
-        Kernel(program, "group", (routed.count, 1, 1), 1024),
+        Kernel(program, "group", (routed.experts, 1, 1), 1024),
         Kernel(program, "combine", (tokens, ceil_div(width, 4 * THREADS), 1), THREADS),
     )
