@@ -24,6 +24,7 @@ from puna.kernels.cuda.matmul_plan import (
 )
 from puna.kernels.cuda.matrix import DeviceMatrix, Part
 from puna.kernels.operands import Attention, Epilogue, Norm, Rows
+from puna.kernels.rounding import ceil_div
 from puna.kernels.step import StepShape
 
 
@@ -136,9 +137,14 @@ class AttentionCall:
         )
         if self.upcoming:
             units, product = self.upcoming.parts[0].units, self.upcoming.product
-            values.upcoming, values.upcoming_strips = address(units), len(units) // product.granule
-            values.upcoming_strip_bytes = units.shape[1] * product.granule
-            values.upcoming_ring_bytes = plan_matmul(held.gpu.device, product).ring_bytes
+            upcoming = plan_matmul(held.gpu.device, product)
+            granules = ceil_div(len(units), product.granule * upcoming.shares[0].blocks)
+            together = product.granule * granules if product.next_slices else 1  # strips of one block
+            values.upcoming, values.upcoming_strips = address(units), len(units) // together
+            values.upcoming_strip_bytes, values.upcoming_ring_bytes = (
+                units.shape[1] * together,
+                upcoming.ring_bytes,
+            )
         return [Launch(kernel, (values,)) for kernel in plan.kernels]
 
 

@@ -21,6 +21,22 @@ constexpr bool STACKED = EXPERTS && NORMALIZE;
 constexpr int MOST_SLOTS = 128 / WARPS,
               SLICES_BYTES = SELF_STAGED || COPIED ? PADDED_K / 32 * Slices::BYTES : 0;
 
+template <int BYTES>
+inline void prefetch_to_l1(const u8* from) {
+  constexpr int STEP = L1_AHEAD == 1 ? 128 : 32;
+#pragma unroll
+  for (int at = 0; at < BYTES; at += 32 * STEP) {
+    const u8* p = from + min(at + lane_id() * STEP, BYTES - STEP);
+    if (L1_AHEAD < 3)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(p));
+    else {
+      __shared__ u32 sink[32];
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(sink + lane_id())),
+                   "l"(p));
+    }
+  }
+}
+
 // One warp's units, in order: through a ring in shared memory, or without one straight from L2.
 template <class Unit, class Locate>
 struct UnitStream {
@@ -161,8 +177,13 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   const int warp = warp_id(), live = EXPERTS ? max(*m.routing.live, 1) : 1, blocks = part.blocks / live;
   const int own_token = EXPERTS ? blockIdx.x / blocks : 0,
             block = blockIdx.x - part.first_block - own_token * blocks;
-  const int first_strip = part.strips / GRANULE * block / blocks * GRANULE;
-  const int strips = part.strips / GRANULE * (block + 1) / blocks * GRANULE - first_strip;
+  // Granules are coarse, so some blocks are left idle rather than have the busiest finish alone.
+  const auto first_of = [&](int index) {
+    const int granules = part.strips / GRANULE;
+    return GRANULE == 1 ? granules * index / blocks
+                        : min(granules, index * ceil_div(granules, blocks)) * GRANULE;
+  };
+  const int first_strip = first_of(block), strips = first_of(block + 1) - first_strip;
   const int row_units = ceil_div(K, Unit::COLUMNS);
   const auto first_unit = [&](int of_warp) { return strips * row_units * of_warp / WARPS; };
   const int begin = first_unit(warp), end = first_unit(warp + 1);
@@ -218,7 +239,12 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   for (int index = begin, strip = begin / row_units; index < end; strip++) {
     float sums[1][4] = {};
     for (const int stop = min(end, (strip + 1) * row_units); index < stop; index++) {
-      const Slices unit_slices = slices.from((index - strip * row_units) * (Unit::COLUMNS / 32));
+      constexpr int SLICES = Unit::COLUMNS / 32;
+      const int column = index - strip * row_units;
+      const Slices unit_slices = slices.from(column * SLICES);
+      if (!SLICES_BYTES && L1_AHEAD)
+        prefetch_to_l1<SLICES * Slices::BYTES>(
+            slices.from(column + 1 < row_units ? (column + 1) * SLICES : 0).data);
       stream.take(index - begin, [&](Unit unit) { multiply<Unit, 1>(sums, {unit}, unit_slices); });
     }
     put_sums(strip_sums + (strip + warp) * TOKENS * 16, sums[0]);
@@ -239,8 +265,7 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
         sum = sum + *(const decltype(sum)*)(strip_sums + ((strip + w) * TOKENS + token) * 16 + row);
     return sum * factor;
   };
-  if (NEXT_SLICES)
-    return output.deliver(m, [&](int strip, int row) { return total(strip, row, float4{}); });
+  if (NEXT_SLICES) return output.deliver(m, [&](int strip, int row) { return total(strip, row, float4{}); });
   for (int i = threadIdx.x; i < strips * TOKENS * 8; i += WARPS * 32) {
     const int strip = i / (8 * TOKENS), row = (first_strip + strip) * 16 + i % 8 * 2;
     const float2 sums = total(strip, i % 8 * 2, float2{});

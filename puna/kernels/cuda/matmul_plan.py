@@ -15,7 +15,9 @@ Ending = Literal["STORE", "ADD", "GATE_PAIRS", "GATE_STORED"]
 """What happens to the product; matmul.cuh has the meanings."""
 
 FEW_TOKENS = 8
-TUNE = dict(pieces=4, hand=lambda p: p.tokens > 1, copied=lambda p: True, warps=lambda p: 8)
+TUNE = dict(
+    l1=0, pieces=4, hand=lambda p: p.tokens > 1, copied=lambda p: p.parts[0][1] > 1000, warps=lambda p: 8
+)
 TILE_OVERHEAD = 32
 """Unpacking the weights for a tile takes about as long as multiplying them by this many more tokens."""
 MOST_SLOTS = 10
@@ -268,7 +270,13 @@ def _plan_few_tokens(device: Device, product: Product, tokens: int) -> MatmulPla
     ring_bytes *= ring_bytes >= least_ring
     shared += warps * ring_bytes
 
-    defines = {"WARPS": warps, "RING_BYTES": ring_bytes, "COPIED": copied, "GRANULE": product.granule}
+    defines = {
+        "WARPS": warps,
+        "RING_BYTES": ring_bytes,
+        "COPIED": copied,
+        "L1_AHEAD": TUNE["l1"],
+        "GRANULE": product.granule,
+    }
     program = product.program(
         "few_tokens.cu", device, tokens, STAGER=stager, STAGE_BLOCKS=product.stage_blocks, **defines
     )
