@@ -12,7 +12,7 @@ from typer._click.exceptions import ClickException  # public, as TyperException,
 
 from puna import __version__
 from puna.commands import terminal
-from puna.commands.arguments import checked_arguments
+from puna.commands.arguments import HELP, checked_arguments
 from puna.commands.flags import Command, expanded
 from puna.errors import PunaError
 
@@ -40,11 +40,11 @@ Examples:
   puna run -m model.gguf -p "Why?"      Answer once.
   puna run --help                       List a command's flags.
 """
+_SETTINGS: dict[str, Any] = {"help_option_names": HELP, "max_content_width": 120}
 
 
 def assemble(names: Sequence[str] = COMMANDS) -> Any:
-    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
-    app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=settings)
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_SETTINGS)
     app.callback(epilog=EXAMPLES)(_puna)
     for name in names:
         function = name.replace("-", "_")
@@ -97,9 +97,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(argv: list[str]) -> int:
     group = assemble(argv[:1] if argv[0] in COMMANDS and argv[0] != "completion" else COMMANDS)
+    argv = checked_arguments(group, argv)
     try:
-        with group.make_context("puna", checked_arguments(group, argv)) as context:
-            group.invoke(context)
+        if argv[1:] == ["--help"] and (command := group.commands.get(argv[0])):
+            # Without parsing, for which typer would import pydantic.
+            print(command.get_help(typer.Context(command, info_name=f"puna {argv[0]}", **_SETTINGS)))
+        else:
+            with group.make_context("puna", argv) as context:
+                group.invoke(context)
     except typer.Exit as done:
         return done.exit_code
     sys.stdout.flush()

@@ -7,6 +7,7 @@ from typing import Any
 import typer
 from typer._click.exceptions import UsageError
 
+HELP = ("-h", "--help")
 IMPLIED = {"-fa": "on", "--flash-attn": "on"}
 """Flags that older scripts give without a value."""
 
@@ -16,7 +17,7 @@ def checked_arguments(group: Any, argv: list[str]) -> list[str]:
     name, *rest = argv
     if (command := group.commands.get(name)) is None:
         return argv
-    takes_value = {"-h": False, "--help": False}
+    takes_value: dict[str, bool] = {}
     for parameter in command.params:
         if isinstance(parameter, typer.core.TyperOption):
             takes_value |= dict.fromkeys(parameter.opts + parameter.secondary_opts, not parameter.is_flag)
@@ -28,6 +29,8 @@ def checked_arguments(group: Any, argv: list[str]) -> list[str]:
             continue
         flag, equals, value = word.partition("=") if word.startswith("--") else (word, "", "")
         flag = flag.replace("_", "-") if flag.startswith("--") else flag
+        if flag in HELP:
+            return [name, "--help"]
         if flag not in takes_value:
             close = get_close_matches(flag, takes_value, n=1, cutoff=0.85)
             advice = f"did you mean {close[0]}?" if close else f"see `puna {name} --help`"

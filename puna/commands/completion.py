@@ -37,8 +37,8 @@ def completion(
     """Print a shell's completion script.
 
     Examples:
-      echo 'eval "$(puna completion bash)"' >> ~/.bashrc
-      echo 'eval "$(puna completion zsh)"' >> ~/.zshrc
+      puna completion bash > ~/.puna.bash; echo '. ~/.puna.bash' >> ~/.bashrc
+      puna completion zsh > ~/.puna.zsh; echo '. ~/.puna.zsh' >> ~/.zshrc
       puna completion fish > ~/.config/fish/completions/puna.fish
     """
     group: Any = context.find_root().command

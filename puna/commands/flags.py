@@ -1,6 +1,7 @@
 """Declaring flags: singly, or in groups that several commands share and that `--help` shows together."""
 
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
@@ -64,6 +65,11 @@ class Command(TyperCommand):
                 sections[getattr(parameter, "rich_help_panel", None) or ungrouped].append(record)
         for title, records in sections.items():
             with formatter.section(title):
-                formatter.write_dl([(spelling.ljust(30), help) for spelling, help in records])
+                formatter.write_dl([(spelling.ljust(30), _brief(help)) for spelling, help in records])
         if examples:
             formatter.write("\nExamples:\n" + "".join(f"  {e.strip()}\n" for e in examples.splitlines()))
+
+
+def _brief(help: str) -> str:
+    """Shortens [default: 5; x>=1] to [5]: a value out of range is told so when it is given."""
+    return re.sub(r"(; )?[-\d<=]*x[<>]=?-?\d+(?=\]$)|(?<=\[)default: ", "", help).removesuffix("  []")

@@ -44,19 +44,21 @@ def perplexity(
     if limit == 0:
         raise PunaError("--chunks should be at least 1, or -1 for all")
     text = "" if compare else _read_text(file)
+    source = load.open()
+    vocabulary, base, save = len(source.texts("tokenizer.ggml.tokens")), None, None
+    length = DEFAULT_CONTEXT if context is None else context
+    if compare and base_path:
+        chunks, base = read_base(base_path, vocabulary)
+        if context not in (None, length := chunks.shape[1]):
+            raise PunaError(f"{base_path}: written with -c {length}, not {context}")
+        if file is not None:
+            terminal.note(f"The text comes from {base_path}, so {file} is not read")
     with ExitStack() as stack:
-        model = stack.enter_context(load.load())
-        vocabulary, base, save = model.tokenizer.size, None, None
-        if compare and base_path:
-            chunks, base = read_base(base_path, vocabulary)
-            if context not in (None, chunks.shape[1]):
-                raise PunaError(f"{base_path}: written with -c {chunks.shape[1]}, not {context}")
-            if file is not None:
-                terminal.note(f"The text comes from {base_path}, so {file} is not read")
-        else:
-            chunks = cut_into_chunks(model, text, DEFAULT_CONTEXT if context is None else context)
+        model = stack.enter_context(load.load(source, context=max(length, 0)))
+        if not compare:
+            chunks = cut_into_chunks(model, text, length)
         chunks = chunks[:limit] if limit > 0 else chunks
-        loading.note_long_context(model, chunks.shape[1])
+        loading.note_long_context(model, length)
         if base_path and not compare:
             save = stack.enter_context(writing_base(base_path, chunks, vocabulary))
         started = perf_counter()

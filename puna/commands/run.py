@@ -27,7 +27,7 @@ class RunFlags(options.PromptFlags):
     )
     conversation: Annotated[
         bool | None,
-        flag("--conversation/--no-conversation -cnv/-no-cnv", "Go on to chat; or continue raw text."),
+        flag("--conversation/--no-conversation -cnv/-no-cnv", "Chat after the prompt / Use no template."),
     ] = None
     single_turn: Annotated[bool, flag("-st --single-turn", "Answer once, even with -cnv.")] = False
     _always_so: Annotated[bool, flag("--no-display-prompt --no-context-shift")] = False
@@ -79,15 +79,13 @@ def run(
     source = chat.applied_to(load.open())
     has_template = bool(source.text("tokenizer.chat_template", "").strip())
     if not has_template and (interactive or prompt.conversation):
-        raise source.error(
-            "the model has no chat template; give a text to continue with -p, or --chat-template-file"
-        )
+        raise source.error("the model has no chat template; use -no-cnv -p TEXT, or --chat-template-file")
     templated = has_template and prompt.conversation is not False
     if opening and not templated:
         raise PunaError("a system message needs a chat template, and cannot go with -no-cnv")
 
     started = perf_counter()
-    with load.load(source, chat=templated) as model:
+    with load.load(source, chat=templated, context=answer.context) as model:
         loading.note_long_context(model, answer.size)
         limits = answer.context or model.context, answer.max_tokens
         replier = Replier(model, chat if templated else None, *limits, *rules, special, logprobs, interactive)

@@ -144,9 +144,9 @@ class _Worker:
     def __init__(self) -> None:
         command = [sys.executable, "-P", str(Path(__file__).with_name("template_worker.py"))]
         pipe = subprocess.PIPE
-        # In a session of its own, it outlives the Ctrl-C that ends one answer of a chat.
+        # In a group of its own, it outlives the Ctrl-C that ends one answer of a chat.
         self._process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True
+            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, process_group=0
         )
         weakref.finalize(self, _stop, self._process)
 

@@ -29,9 +29,11 @@ def test_no_command_has_a_flag_twice():
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, puna.cli; puna.cli.main([]); print(*sys.modules)"
+    code = "import sys, puna.cli; puna.cli.main([]); puna.cli.main(['run', '-h']); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1].split()
-    assert not {"numpy", "rich", "prompt_toolkit", "fastapi", "jinja2", "llguidance"} & set(modules)
+    assert not {"numpy", "pydantic", "rich", "prompt_toolkit", "fastapi", "jinja2", "llguidance"} & set(
+        modules
+    )
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
