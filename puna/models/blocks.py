@@ -104,10 +104,16 @@ class Embedding(NamedTuple):
     scale: float
     positions: Matrix | None
     inputs: LayerInputs | None
+    adapter: Adapter | None
+    """Its `down` is a table too."""
 
     def record(self, ops: Recorder, rows: Activations) -> None:
         x = rows["x"]
         ops.embed(x, self.table)
+        if self.adapter:
+            low = rows["low"].columns(0, self.adapter.rank)
+            ops.embed(low, self.adapter.down)
+            ops.accumulate(x, low, self.adapter.up)
         if self.scale != 1:
             ops.blend(x, x, scale=self.scale)
         if self.positions is not None:

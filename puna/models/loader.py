@@ -9,6 +9,7 @@ import numpy as np
 from puna.errors import OutOfMemoryError
 from puna.kernels.backend import Backend
 from puna.kernels.operands import Attention, DeltaNet, Epilogue, Experts
+from puna.kernels.rounding import round_up
 from puna.models.architectures.architecture import Architecture, Layer, Mixture, Recurrence
 from puna.models.blocks import (
     CARRIED,
@@ -24,7 +25,7 @@ from puna.models.blocks import (
 from puna.models.decoder import Block, Decoder
 from puna.models.rearranging import paired
 from puna.models.source import ModelSource
-from puna.models.weights import Piece, Weights
+from puna.models.weights import RANK_STEP, Piece, Weights
 
 
 class Part(NamedTuple):
@@ -65,13 +66,15 @@ def load_decoder(
         for index in range(len(architecture.layers))
     ]
     last = weights(Part(None, "output"))
-    ending = Epilogue(scale=architecture.logit_scale, softcap=architecture.softcap)
-    if architecture.tied and last.backend is first.backend:
-        output = Linear(last.norm("output_norm"), embedding.table, architecture.vocabulary, ending)
+    norm, ending = (
+        last.norm("output_norm"),
+        Epilogue(scale=architecture.logit_scale, softcap=architecture.softcap),
+    )
+    if architecture.tied:
+        table = embedding.table if last.backend is first.backend else last.matrix("token_embd")
+        output = Linear(norm, table, architecture.vocabulary, ending)
     else:
-        output = last.linear(
-            last.norm("output_norm"), "token_embd" if architecture.tied else "output", epilogue=ending
-        )
+        output = last.linear(norm, "output", epilogue=ending)
     return Decoder(architecture, embedding, layers, output, activation_widths(architecture))
 
 
@@ -92,12 +95,13 @@ def activation_widths(a: Architecture) -> dict[str, int]:
         "x": a.width,
         "qkv": max(map(taken, a.layers)),
         "mixed": max(layer.mixed_width for layer in a.layers),
-        "hidden": max(inputs, *(layer.ffn_width for layer in a.layers)),
+        "hidden": max(inputs, *(layer.ffn_width * (2 if a.rank else 1) for layer in a.layers)),
         "scores": scores,
         "branch": a.width * a.traits.post_norms,
         "spare": a.width
         * bool(a.traits.layer_norm or a.traits.positions or (a.traits.post_norms and scores)),
         "inputs": inputs,
+        "low": round_up(4 * a.rank, RANK_STEP),  # a stack has up to four terms
     }
     widths |= {f"selected_{name}": widths[name] for name in CARRIED} | {"logits": a.vocabulary}
     return {name: width for name, width in widths.items() if width}
@@ -111,7 +115,9 @@ def _embedding(w: Weights, a: Architecture) -> Embedding:
         norm = w.norm("per_layer_proj_norm", factor=a.input_width**-0.5)
         inputs = LayerInputs(w.matrix("per_layer_token_embd"), projection, norm, (a.input_width / 2) ** 0.5)
     positions = w.matrix("position_embd") if a.traits.positions else None
-    return Embedding(w.matrix("token_embd"), a.embedding_scale, positions, inputs)
+    return Embedding(
+        w.matrix("token_embd"), a.embedding_scale, positions, inputs, w.table_adapter("token_embd")
+    )
 
 
 def _block(w: Weights, for_experts: Weights, a: Architecture, index: int) -> Block:
@@ -179,6 +185,8 @@ def _dense(w: Weights, a: Architecture, kind: str, width: int, down: Linear) -> 
     gate, up = Piece(f"ffn_gate{kind}"), Piece(f"ffn_up{kind}")
     if "ffn_up" in a.traits.fused:
         gate, up = Piece("ffn_up", slice(width)), Piece("ffn_up", slice(width, None))
+    if w.term(gate.name) or w.term(up.name):
+        return Dense(w.linear(norm, up, gate), down, late_gate=activation)
     epilogue = Epilogue(activation=None if activation == "silu" else activation)
     return Dense(w.linear(norm, gate, up, epilogue=epilogue, gated=True), down)
 

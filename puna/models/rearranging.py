@@ -19,9 +19,9 @@ Order = slice | NDArray[np.intp]
 ALL = slice(None)
 
 
-def of_floats(values: ArrayLike) -> Tensor:
-    array = np.ascontiguousarray(values, np.float32)
-    return Tensor(FORMATS["F32"], array.shape, array.reshape(-1).view(np.uint8))
+def of_floats(values: ArrayLike, bits: int = 32) -> Tensor:
+    array = np.ascontiguousarray(values, f"float{bits}")
+    return Tensor(FORMATS[f"F{bits}"], array.shape, array.reshape(-1).view(np.uint8))
 
 
 def rows_of(tensor: Tensor, order: Order = ALL) -> Tensor:

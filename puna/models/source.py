@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,9 +105,17 @@ class Fields:
         return self.error(f"{self.prefix}{key} should be {expected}, not {reprlib.repr(shown)}")
 
 
+class LowRank(NamedTuple):
+    """What LoRA adds to a matrix: up @ down."""
+
+    down: NDArray[np.float16]
+    up: NDArray[np.float16]
+
+
 @dataclass(frozen=True, eq=False)
 class ModelSource(Fields):
     tensors: Mapping[str, Tensor] = field(repr=False)
+    adapters: Mapping[str, LowRank] = field(default_factory=dict, repr=False)
 
     @property
     def weight_bytes(self) -> int:

@@ -127,6 +127,8 @@ class Architecture:
     """Of the logits."""
     input_width: int = 0
     """Of the embedding that each layer has of its own."""
+    rank: int = 0
+    """The highest among the adapters' terms."""
 
     @property
     def tied(self) -> bool:

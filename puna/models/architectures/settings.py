@@ -43,6 +43,7 @@ def read_settings(model: ModelSource, traits: Traits, vocabulary: int) -> Archit
         present=frozenset(model.tensors),
         absorbed=frozenset([*divisors, *(name for name in model.tensors if name.startswith(drafting))]),
         softcap=model.number("final_logit_softcapping", 0.0),
+        rank=max((len(term.down) for term in model.adapters.values()), default=0),
     )
 
 
