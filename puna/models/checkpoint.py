@@ -14,7 +14,7 @@ from puna.models.architectures.family import Draft, Family
 from puna.models.checkpoint_vocabulary import vocabulary_metadata
 from puna.models.rearranging import half_of, paired, reordered, stacked
 from puna.models.safetensors_file import read_json, read_safetensors, weight_names
-from puna.models.scaled_checkpoint import logical_tensors
+from puna.models.scaled_checkpoint import logical_tensors, quantization
 from puna.models.source import Fields, ModelSource, Value
 
 _BY_MODEL_TYPE = {model_type: family for family in FAMILIES.values() for model_type in family.model_types}
@@ -78,6 +78,7 @@ def read_config(folder: Path) -> Fields:
     """The settings of the text model, under Llama's keys and with the family's defaults."""
     outer = Fields(folder / "config.json", read_json(folder / "config.json"))
     inner = outer.section("text_config")
+    quantization(outer)
     for model_type in outer.text("model_type"), inner.text("model_type", outer.text("model_type")):
         if model_type not in _BY_MODEL_TYPE:
             raise outer.error(
@@ -85,7 +86,9 @@ def read_config(folder: Path) -> Fields:
             )
     family = _BY_MODEL_TYPE[model_type]
     settings: dict[str, Any] = {**family.config, **outer.metadata, **inner.metadata}
-    settings |= {key: settings[alias] for key, alias in family.aliases.items() if alias in settings}
+    settings |= {
+        key: settings[alias] for key, alias in family.aliases.items() if settings.get(alias) is not None
+    }
     activation = {} if family.traits.activation == "gelu" else {"hidden_act": "silu"}
     for key, value in {**_FIXED, **activation, **family.fixed}.items():
         if settings.get(key) not in (None, value):
@@ -107,7 +110,7 @@ def _rename(stored: ModelSource, family: Family, draft: Draft) -> dict[str, str]
         else:
             stem, _, kind = rest.rpartition(".")
             name = names.get(rest) or (f"{names[stem]}.{kind}" if stem in names else "")
-        numeric = tensor.format.name in FORMATS or tensor.format.block_weights > 1
+        numeric = tensor.format.name in FORMATS
         known = name and tensor.shape and (numeric or name.endswith((".blocks", ".scales")))
         if not known or (name := f"blk.{layer}.{name}" if layer else name) in draft.tensors:
             raise stored.error(f"tensor {spelling!r} has no place in the {family.name} architecture")

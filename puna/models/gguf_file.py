@@ -30,7 +30,7 @@ NUMBER_TYPES = {
 }
 DEFAULT_ALIGNMENT = 32
 
-_FORMATS_BY_TYPE = {format.ggml_type: format for format in FORMATS.values() if format.ggml_type >= 0}
+_FORMATS_BY_TYPE = {format.ggml_type: format for format in FORMATS.values() if format.in_gguf}
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 

@@ -53,13 +53,15 @@ class Weights:
         return Norm(self.rows(weight), self.epsilon)
 
     def matrix(self, name: str) -> Matrix:
-        return self.backend.load_matrix([self._weights(Piece(name))])
+        return self.backend.load_matrix([self._weights(name)])
 
     def linear(
         self, norm: Norm | None, *stack: Piece | str, epilogue: Epilogue = PLAIN, gated: bool = False
     ) -> Linear:
         pieces = [Piece(piece) if isinstance(piece, str) else piece for piece in stack]
-        parts = list(map(self._weights, pieces))
+        # Each is read once, since reading may convert it.
+        tensors = {name: self._weights(name) for name in {name for name, _ in pieces}}
+        parts = [rows_of(tensors[name], order) for name, order in pieces]
         counts = [part.shape[0] for part in parts]
         if any(self.has(f"{name}.bias") for name, _ in pieces):
             biases = [
@@ -105,5 +107,5 @@ class Weights:
         first, second = (self.backend.load_matrix([of_floats(half, bits=16)]) for half in (down, up))
         return Adapter(first, second, rank=up.shape[1])
 
-    def _weights(self, piece: Piece) -> Tensor:
-        return rows_of(self.source.tensors[f"{self.prefix}{piece.name}.weight"], piece.order)
+    def _weights(self, name: str) -> Tensor:
+        return rows_of(self.source.tensors[f"{self.prefix}{name}.weight"])

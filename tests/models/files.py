@@ -96,9 +96,12 @@ def source_of(metadata):
 def write_safetensors(path, tensors, dtype="F32"):
     header, data = {"__metadata__": {"format": "pt"}}, b""
     for name, values in tensors.items():
-        stored = gguf.quantize(values, gguf.GGMLQuantizationType[dtype]).tobytes()
+        kind = "U8" if values.dtype == np.uint8 else dtype
+        stored = (
+            values if kind == "U8" else gguf.quantize(values, gguf.GGMLQuantizationType[kind])
+        ).tobytes()
         offsets = [len(data), len(data) + len(stored)]
-        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
+        header[name] = {"dtype": kind, "shape": values.shape, "data_offsets": offsets}
         data += stored
     encoded = json.dumps(header).encode()
     path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)

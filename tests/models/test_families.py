@@ -1,14 +1,25 @@
-"""Each family's tiny checkpoint against the logits that scripts/reference-families saved from transformers."""
+"""Each family's tiny checkpoint, against the logits of transformers from scripts/reference-families."""
+
+from collections import Counter
+from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+from puna.engine.hold import Feed, chunked
+from puna.errors import PunaError
+from puna.kernels.step import StepShape
+from puna.models.architectures import FAMILIES, describe, outline
 from puna.models.checkpoint import read_checkpoint
 from puna.models.conversion import convert
 from puna.models.gguf_file import read_gguf
+from puna.models.loader import load_decoder
+from puna.models.rearranging import of_floats
 from tests.kernels.oracle import nmse
-from tests.models.checkpoints import COLUMNS, CONFIGS, REFERENCE, write_case
-from tests.tiny_model import all_logits, runner_for
+from tests.models.checkpoints import COLUMNS, CONFIGS, EXPERTS, REFERENCE, WIDTH, WINDOW, weights, write_case
+from tests.models.files import values_of
+from tests.tiny_model import all_logits, read_logits, runner_for
 
 BOUND = 1e-4
 
@@ -17,22 +28,248 @@ BOUND = 1e-4
 def converted(tmp_path_factory):
     root = tmp_path_factory.mktemp("families")
 
-    def source(case):
+    def source(case, keys=None, tensors=None):
+        """Keys go without the family's name. None removes one, or a tensor."""
         if not (path := root / f"{case}.gguf").exists():
             convert(read_checkpoint(write_case(root / case, case), case), path, None)
-        return read_gguf(path)
+        model = read_gguf(path)
+        family = model.text("general.architecture")
+        metadata = model.metadata | {f"{family}.{key}": value for key, value in (keys or {}).items()}
+        kept = (
+            {k: v for k, v in each.items() if v is not None}
+            for each in (metadata, model.tensors | (tensors or {}))
+        )
+        return replace(model, metadata=next(kept), tensors=next(kept))
 
     return source
 
 
+def reference(case):
+    with np.load(REFERENCE) as saved:
+        return saved[f"{case} tokens"].tolist(), saved[f"{case} logits"].astype(np.float64)
+
+
 def error(source, case, backend, step_tokens=512):
-    with np.load(REFERENCE) as reference:
-        tokens, expected = reference[f"{case} tokens"].tolist(), reference[f"{case} logits"]
-    logits = all_logits(runner_for(source, backend), tokens, step_tokens)
-    return nmse(logits[:, COLUMNS], expected.astype(np.float64))
+    tokens, expected = reference(case)
+    return nmse(all_logits(runner_for(source, backend), tokens, step_tokens)[:, COLUMNS], expected)
 
 
-@pytest.mark.parametrize("step_tokens", [512, 37, 1], ids=["whole", "chunked", "singly"])
+def test_every_family_has_a_case(converted):
+    assert {converted(case).text("general.architecture") for case in CONFIGS} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("step_tokens", [512, 1], ids=["whole", "singly"])
 @pytest.mark.parametrize("case", CONFIGS)
 def test_logits_match_transformers(backend, converted, case, step_tokens):
     assert error(converted(case), case, backend, step_tokens) < BOUND
+
+
+@pytest.mark.parametrize("case", CONFIGS)
+def test_two_prompts_in_chunks_with_few_logits(backend, converted, case):
+    runner, (tokens, expected) = runner_for(converted(case), backend), reference(case)
+    with runner.cache.hold() as first, runner.cache.hold() as second:
+        steps = chunked([Feed(first, tokens[:50], 3), Feed(second, tokens, 20)], 37)
+        logits = np.vstack([read_logits(runner, step) for step in steps])
+    assert nmse(logits[:, COLUMNS], np.vstack([expected[47:50], expected[-20:]])) < BOUND
+
+
+@pytest.mark.parametrize(
+    ("case", "keys"),
+    [
+        ("qwen3", {"rope.freq_base": 2e4}),
+        ("qwen2-yarn", {"rope.scaling.type": "linear"}),
+        ("phi3-longrope", {"rope.scaling.original_context_length": 512}),
+        ("mistral3", {"attention.temperature_scale": None}),
+        ("gemma3", {"attention.sliding_window": WINDOW + 1}),
+        ("gemma2", {"attn_logit_softcapping": 0.0}),
+        ("gpt-oss", {"rope.scaling.yarn_truncate": True}),
+    ],
+    ids=str,
+)
+def test_a_wrong_setting_would_show(backend, converted, case, keys):
+    assert error(converted(case, keys), case, backend) > 10 * BOUND
+
+
+@pytest.mark.parametrize(
+    ("case", "norm"), [("qwen3", "blk.1.attn_k_norm"), ("gemma4-shared-inputs", "blk.3.post_norm")]
+)
+def test_a_wrong_norm_would_show(backend, converted, case, norm):
+    backwards = of_floats(values_of(converted(case).tensors[f"{norm}.weight"])[::-1])
+    assert error(converted(case, tensors={f"{norm}.weight": backwards}), case, backend) > 10 * BOUND
+
+
+@pytest.mark.parametrize(
+    ("case", "keys"),
+    [
+        (
+            "gemma2",
+            {"attention.sliding_window_pattern": None, "attention.scale": None, "rope.freq_base": None},
+        ),
+        (
+            "gemma3",
+            {"attention.sliding_window_pattern": 2, "rope.freq_base_swa": None, "rope.dimension_count": None},
+        ),
+        ("gpt-oss", {"attention.sliding_window_pattern": None, "rope.scaling.yarn_truncate": None}),
+        ("mistral3", {"rope.scaling.attn_factor": None, "rope.scaling.yarn_log_multiplier": 0.5}),
+        ("phi3-longrope", {"rope.scaling.type": None, "attention.sliding_window": 262144}),
+        ("qwen35", {"attention.recurrent_layers": None, "full_attention_interval": 2}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_keys_as_published_files_have_them(backend, converted, case, keys):
+    assert error(converted(case, keys), case, backend) < BOUND
+
+
+@pytest.mark.parametrize(
+    ("case", "whole", "parts"),
+    [
+        ("qwen2-yarn", "attn_qkv", ["attn_q", "attn_k", "attn_v"]),
+        ("qwen35moe", "attn_qkv", ["attn_q", "attn_k", "attn_v"]),
+        ("qwen35moe", "ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"]),
+    ],
+)
+def test_fused_tensors_give_the_same_model(backend, converted, case, whole, parts):
+    tensors, changes = converted(case).tensors, {}
+    for kind, axis in ("weight", -2), ("bias", -1):
+        names = [f"blk.0.{part}.{kind}" for part in parts]
+        if names[0] in tensors:
+            fused = np.concatenate([values_of(tensors[name]) for name in names], axis)
+            changes |= dict.fromkeys(names) | {f"blk.0.{whole}.{kind}": of_floats(fused, 16)}
+    assert error(converted(case, tensors=changes), case, backend) < BOUND
+
+
+def test_a_block_that_predicts_further_tokens_is_not_run(backend, converted):
+    block = {n.replace("blk.1", "blk.2"): t for n, t in converted("qwen35").tensors.items() if "blk.1" in n}
+    block["blk.2.nextn.enorm.weight"] = block["blk.2.attn_norm.weight"]
+    keys = {
+        "block_count": 3,
+        "nextn_predict_layers": 1,
+        "attention.recurrent_layers": np.array([True, False, False]),
+    }
+    assert error(converted("qwen35", keys, block), "qwen35", backend) < BOUND
+
+
+def test_layers_that_share_a_cache_have_none_and_may_carry_unused_keys(converted):
+    case = "gemma4-shared-inputs"
+    spare = {"blk.2.attn_k.weight": converted(case).tensors["blk.0.attn_k.weight"]}
+    caches = describe(converted(case, tensors=spare)).caches
+    assert [cache[:3] for cache in caches] == [(0, "windowed", WINDOW), (1, "full", 0)]
+
+
+def test_a_recurrent_cache_is_as_large_as_its_kernel_needs(backend, converted):
+    decoder = runner_for(converted("qwen35"), backend).decoder
+    assert decoder.architecture.caches[0].bytes == decoder.layers[0].mixer.net.state_bytes
+
+
+def test_longrope_takes_its_short_factors_for_a_short_context(converted):
+    source = converted("phi3-longrope")
+    short, long, unknown = (describe(source, context) for context in (64, 65, None))
+    assert (short.context, long.context, unknown) == (64, 512, long)
+    for architecture, factor in (short, 1.5), (long, 9):
+        assert architecture.layers[0].mixer.frequencies[11] == pytest.approx(1e4 ** (-11 / 12) / factor)
+
+
+@pytest.mark.parametrize(
+    ("case", "layers", "size"), [("gemma2", 46, 48), ("gemma3", 62, 48), ("gemma3", 48, 32)]
+)
+def test_gemmas_scale_depends_on_its_size(converted, case, layers, size):
+    keys = {"attention.scale": None, "attention.sliding_window_pattern": None, "embedding_length": 192}
+    assert outline(converted(case, keys | {"block_count": layers})).layers[0].mixer.scale == size**-0.5
+
+
+@pytest.mark.parametrize(
+    ("case", "layer"),
+    [
+        ("llama-3", ["project", "attend", "accumulate", "project", "accumulate"]),
+        ("granite", ["project", "attend", "accumulate", "project", "accumulate"]),
+        ("qwen3moe", ["project", "attend", "accumulate", "project", "consult"]),
+    ],
+)
+def test_a_layer_is_five_operations(backend, converted, case, layer):
+    source, ops = converted(case), Mock()
+    decoder, room = load_decoder(source, describe(source), backend), StepShape(1, 1, 1, 1, generating=True)
+    decoder.record(ops, room, [backend.rows(*shape) for shape in decoder.activation_shapes(room)], [None] * 2)
+    assert [call[0] for call in ops.method_calls][-11:] == [*layer, *layer, "project"]
+
+
+def test_mxfp4_experts_keep_their_values(tmp_path):
+    random, tensors, expected = np.random.default_rng(0), {}, {}
+    levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name, values in weights("gpt-oss").items():
+        if name.endswith("_proj"):
+            _, columns, rows = values.shape
+            codes = random.integers(16, size=(EXPERTS, rows, columns // 32, 32), dtype=np.uint8)
+            scales = random.integers(120, 126, size=codes.shape[:3], dtype=np.uint8)
+            tensors |= {
+                name: None,
+                f"{name}_blocks": codes[..., ::2] | codes[..., 1::2] << 4,
+                f"{name}_scales": scales,
+            }
+            exact = np.append(levels, -levels)[codes] * 2.0 ** (scales[..., None] - 127.0)
+            expected[name] = exact.reshape(EXPERTS, rows, columns).swapaxes(1, 2).astype(np.float32)
+    config = {"quantization_config": {"quant_method": "mxfp4"}}
+    packed = read_checkpoint(write_case(tmp_path / "packed", "gpt-oss", config, tensors), "tiny").tensors
+    plain = read_checkpoint(write_case(tmp_path / "plain", "gpt-oss", tensors=expected), "tiny").tensors
+    assert Counter(tensor.format.name for tensor in packed.values())["MXFP4"] == 6
+    assert all(np.array_equal(values_of(packed[name]), values_of(plain[name])) for name in plain)
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        ("gemma3", "vision_tower.vision_model.post_layernorm.weight"),
+        ("gemma4-shared-inputs", "model.embed_audio.embedding_projection.weight"),
+        ("mistral3", "multi_modal_projector.norm.weight"),
+        ("qwen35", "model.visual.merger.norm.weight"),
+        ("qwen35", "mtp.layers.0.input_layernorm.weight"),
+        ("gpt2", "h.0.attn.bias"),
+    ],
+)
+def test_what_is_not_the_text_model_is_left_out(tmp_path, converted, case, name):
+    source = read_checkpoint(write_case(tmp_path, case, tensors={name: np.ones(4)}), case)
+    assert set(source.tensors) == set(converted(case).tensors)
+
+
+def test_gemma4_as_newer_transformers_saves_it(backend, tmp_path):
+    case = "gemma4-k=v-experts"
+    config = {"per_layer_config": {"01": {"head_dim": 64, "num_key_value_heads": 1}}}
+    config |= {"global_head_dim": None, "num_global_key_value_heads": None}
+    assert error(read_checkpoint(write_case(tmp_path, case, config), case), case, backend) < BOUND
+
+
+@pytest.mark.parametrize(
+    ("case", "config", "tensors", "cause"),
+    [
+        ("qwen3moe", {"norm_topk_prob": False}, {}, "norm_topk_prob"),
+        (
+            "qwen3moe",
+            {},
+            {"model.layers.1.mlp.experts.2.up_proj.weight": None},
+            "experts like .*up_proj.weight are missing",
+        ),
+        (
+            "qwen3",
+            {},
+            {"model.layers.0.self_attn.q_norm.weight": None},
+            "layers.0.self_attn.q_norm.weight is missing",
+        ),
+        (
+            "qwen2-yarn",
+            {},
+            {"model.layers.0.self_attn.q_norm.weight": np.ones(32)},
+            "q_norm.weight would go unused",
+        ),
+        ("qwen35", {"linear_conv_kernel_dim": 3}, {}, "conv_kernel"),
+        ("qwen35", {"linear_num_key_heads": 3}, {}, "a delta net with 3 key heads"),
+        ("smollm3", {"no_rope_layers": [0, 1, 1, 1]}, {}, "no_rope_layers"),
+        ("gemma2", {"layer_types": ["chunked_attention"] * 2}, {}, "layer_types"),
+        ("gemma3", {"use_bidirectional_attention": True}, {}, "use_bidirectional_attention"),
+        ("gemma4-shared-inputs", {"num_kv_shared_layers": 3}, {}, "layer 1 shares a cache"),
+        ("gpt-oss", {"swiglu_limit": 5}, {}, "swiglu_limit"),
+        ("gpt2", {"activation_function": "relu"}, {}, "activation_function"),
+        ("gpt2", {}, {"h.0.mlp.c_fc.weight": np.ones(WIDTH)}, "h.0.mlp.c_fc.weight has shape"),
+    ],
+)
+def test_what_would_be_computed_wrongly_is_refused_by_name(tmp_path, case, config, tensors, cause):
+    with pytest.raises(PunaError, match=cause):
+        read_checkpoint(write_case(tmp_path, case, config, tensors), case)

@@ -50,12 +50,11 @@ def base(folder, case):
     return read_checkpoint(write_case(folder / "base", case), case)
 
 
-@pytest.mark.parametrize("step_tokens", [40, 1])
 @pytest.mark.parametrize(
     "case", ["llama-linear-biases", "granite", "phi3-longrope", "qwen35", "gemma4-shared-inputs"]
 )
-def test_two_adapters_equal_merged_weights(backend, tmp_path, case, step_tokens):
-    source = base(tmp_path, case)
+def test_two_adapters_equal_merged_weights(backend, tmp_path, case):
+    source, step_tokens = base(tmp_path, case), 39  # a prompt, and then one token
     family, tied = source.text("general.architecture"), "output.weight" not in source.tensors
     left_out = ("ssm_conv1d.weight", "token_embd.weight" if tied else "per_layer_token_embd.weight")
     names = [name for name, t in source.tensors.items() if len(t.shape) == 2 and not name.endswith(left_out)]

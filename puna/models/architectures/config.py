@@ -35,7 +35,7 @@ def start_draft(config: Fields, family: Family) -> Draft:
         "attention.value_length": size,
         traits.epsilon_key: config.number("rms_norm_eps", 1e-6),
         "vocab_size": config.integer("vocab_size", low=1),
-        **{key: config.integer(name, low=1) for key, name in _SIZES.items() if config.has(name)},
+        **{key: config.integer(name) for key, name in _SIZES.items() if config.integer(name, 0)},
     }
     if experts := config.integer("num_local_experts", config.integer("num_experts", 0)):
         metadata["expert_count"] = experts
