@@ -31,6 +31,7 @@ from puna.models.architectures import describe
 from puna.models.chat import ChatTemplate, Message
 from puna.models.loader import load_decoder
 from puna.models.locate import open_model
+from puna.models.lora import Lora, adapted
 from puna.models.source import ModelSource
 from puna.models.tokenizer import Tokenizer
 
@@ -187,6 +188,7 @@ def load(
     max_sequences: int = MAX_SEQUENCES,
     cache_tokens: int | None = None,
     quantize: str | None = None,
+    lora: Sequence[Lora] = (),
     lookup: bool = False,
     draft: str | os.PathLike[str] | ModelSource | None = None,
     draft_tokens: int | None = None,
@@ -201,7 +203,8 @@ def load(
     a GPU that cannot be used. `max_sequences` generate at once, and the cache grows to `cache_tokens`.
     `quantize` names a type for float weights. `lookup` guesses tokens from the context, and a `draft` model
     by writing ahead, at most `draft_tokens` at a time. `gpu_layers` and `cpu_experts` split the model
-    between GPU and CPU; by default the GPU gets what fits beside a cache of `context` tokens.
+    between GPU and CPU; by default the GPU gets what fits beside a cache of `context` tokens. `lora` lists
+    GGUF adapters, each a path or a path and a scale.
     """
     positive = {"step_tokens": step_tokens, "max_sequences": max_sequences, "cache_tokens": cache_tokens}
     counts = {"gpu_layers": gpu_layers, "cpu_experts": cpu_experts, "context": context}
@@ -214,7 +217,8 @@ def load(
     if draft is not None:
         draft = draft if isinstance(draft, ModelSource) else open_source(draft, None)
         check_vocabularies(source, draft)
-    architecture = describe(source).with_cache_types(cache_type(key_type), cache_type(value_type))
+    source = adapted(source, lora)
+    architecture = describe(source, context).with_cache_types(cache_type(key_type), cache_type(value_type))
     with ThreadPoolExecutor(1) as background, ExitStack() as on_failure:
         tokenizer = background.submit(Tokenizer, source)
         template = background.submit(

@@ -21,8 +21,10 @@ Lora = str | os.PathLike[str] | tuple[str | os.PathLike[str], float]
 _NOT_MATMULS = re.compile(r"position_embd|per_layer_token_embd|ssm_conv1d")
 
 
-def adapted(source: ModelSource, adapters: Sequence[Lora]) -> ModelSource:
+def adapted(source: ModelSource, adapters: Sequence[Lora] | os.PathLike[str]) -> ModelSource:
     """The terms of several adapters for one matrix become one, of their ranks together."""
+    if isinstance(adapters, str | os.PathLike):
+        adapters = [adapters]
     terms = dict(source.adapters)
     for adapter in adapters:
         path, scale = adapter if isinstance(adapter, tuple) else (adapter, 1.0)
@@ -34,7 +36,7 @@ def adapted(source: ModelSource, adapters: Sequence[Lora]) -> ModelSource:
             had = [terms[name]] if name in terms else []
             downs, ups = zip(*had, term, strict=True)
             terms[name] = LowRank(np.vstack(downs), np.hstack(ups))
-    return replace(source, adapters=terms)
+    return replace(source, adapters=terms) if adapters else source
 
 
 def _terms(

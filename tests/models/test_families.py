@@ -273,3 +273,9 @@ def test_gemma4_as_newer_transformers_saves_it(backend, tmp_path):
 def test_what_would_be_computed_wrongly_is_refused_by_name(tmp_path, case, config, tensors, cause):
     with pytest.raises(PunaError, match=cause):
         read_checkpoint(write_case(tmp_path, case, config, tensors), case)
+
+
+def test_learned_positions_limit_the_context(converted):
+    assert describe(converted("llama-3"), 513).context == describe(converted("gpt2"), 512).context
+    with pytest.raises(PunaError, match="knows 512 positions, so the context cannot be 513"):
+        describe(converted("gpt2"), 513)

@@ -33,6 +33,7 @@ FAMILIES = {
 def describe(source: ModelSource, context: int | None = None) -> Architecture:
     """The architecture of `source`, once it is sure to hold exactly the tensors that this calls for."""
     architecture = outline(source, context)
+    architecture.check_context(context or 0)
     check_tensors(source, architecture)
     return architecture
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from puna.errors import PunaError
 from puna.kernels.formats.cache import CacheType
 from puna.kernels.operands import Activation, Attention
 
@@ -144,6 +145,10 @@ class Architecture:
             return Cache(index, "recurrent", 0, 4 * state)
 
         return tuple(cache(i, layer.mixer) for i, layer in enumerate(self.layers) if layer.owner == i)
+
+    def check_context(self, context: int) -> None:
+        if self.traits.positions and context > self.context:
+            raise PunaError(f"this model knows {self.context} positions, so the context cannot be {context}")
 
     def with_cache_types(self, key_type: CacheType, value_type: CacheType) -> "Architecture":
         return self.changed(lambda _, mixer: replace(mixer, key_type=key_type, value_type=value_type))
