@@ -32,7 +32,7 @@ class Setup:
     def responder(self, source: "ModelSource") -> "Responder":
         from puna.server.responder import Responder, shorten_turns
 
-        model = self.load.load(source, chat=True)
+        model = self.load.load(source, chat=True, context=self.defaults.context)
         loading.note_long_context(model, self.defaults.context or 0)
         shorten_turns()
         return Responder(model, self.defaults)

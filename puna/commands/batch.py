@@ -68,7 +68,8 @@ def batch(
         if output.records != total:
             if on_ray:
                 portable = replace(setup, load=_anywhere(load), chat=_anywhere(chat))
-                steps = on_ray(partial(_on_worker, portable, settings), settings, requests, output.records)
+                todo = range(output.records, total or 0)
+                steps = on_ray(partial(_on_worker, portable, settings), settings, requests, todo)
             else:
                 responder = setup.responder(source)
                 stack.enter_context(responder.model)
@@ -86,8 +87,9 @@ def _ray(requests: Path, load: ParallelFlags) -> Any:
         raise PunaError(f"--ray reads {requests} in parts, so it should be a regular file")
     if load.device.lower().startswith("cuda"):
         raise PunaError("Ray picks the GPUs, so --ray goes only with -dev auto or -dev none")
-    # Ray reads these as it is imported. The second keeps an instance that puna starts on loopback.
+    # Ray reads these as it is imported. The last keeps an instance that puna starts on loopback.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     with needing("ray"):

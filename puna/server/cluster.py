@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -23,8 +24,6 @@ from puna.server.responder import Responder
 
 BLOCK_LINES = 512
 BLOCK_BYTES = 16 << 20
-ATTEMPTS = 4
-"""For a block whose worker dies."""
 
 Load = Callable[[int], Responder]
 """Is given the number of cores that the engine has."""
@@ -36,9 +35,9 @@ class _Block(NamedTuple):
     lines: int
 
 
-def answer_on_ray(load: Load, settings: str, path: Path, done: int, gpus: bool) -> Iterator[list[bytes]]:
-    """The records of all lines but the first `done`, in order. Only this node needs the file."""
-    with _connection():
+def answer_on_ray(load: Load, settings: str, path: Path, todo: range, gpus: bool) -> Iterator[list[bytes]]:
+    """The records of the requests at `todo`, in order. Only this node needs the file."""
+    with redirect_stdout(sys.stderr), _connection():
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
         cards = sum(int(node.get("GPU", 0)) for node in nodes) if gpus else 0
@@ -48,7 +47,7 @@ def answer_on_ray(load: Load, settings: str, path: Path, done: int, gpus: bool) 
         context.execution_options.preserve_order = True
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        source = _File(path.absolute(), _blocks(path, done, engines))
+        source = _File(path.absolute(), _blocks(path, todo, engines))
         lines = ray.data.read_datasource(
             source, override_num_blocks=len(source.blocks), concurrency=1, num_cpus=0
         )
@@ -61,7 +60,6 @@ def answer_on_ray(load: Load, settings: str, path: Path, done: int, gpus: bool) 
             batch_format="pyarrow",
             num_gpus=1 if cards else 0,
             num_cpus=0 if cards else min(cores),
-            max_task_retries=ATTEMPTS - 1,
         )
         try:
             for block in records.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
@@ -89,15 +87,13 @@ def _connection() -> Iterator[None]:
         ray.shutdown()
 
 
-def _blocks(path: Path, done: int, engines: int) -> list[_Block]:
+def _blocks(path: Path, todo: range, engines: int) -> list[_Block]:
     """A short job gets short blocks, so that every engine has some."""
     blocks: list[_Block] = []
+    most, offset, first = min(BLOCK_LINES, ceil_div(len(todo), 4 * engines)), 0, 1
     with path.open("rb") as file:
-        most = min(BLOCK_LINES, ceil_div(sum(1 for _ in read_lines(file)) - done, 4 * engines))
-        file.seek(0)
-        offset, first = 0, 1
         for index, line in enumerate(read_lines(file)):
-            if index >= done:
+            if index in todo:
                 if not blocks or blocks[-1].lines == most or offset - blocks[-1].offset > BLOCK_BYTES:
                     blocks.append(_Block(offset, first, 0))
                 blocks[-1] = blocks[-1]._replace(lines=blocks[-1].lines + 1)

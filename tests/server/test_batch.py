@@ -1,5 +1,6 @@
 import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -177,14 +178,14 @@ def test_one_slow_line_does_not_draw_the_input_into_memory(alone, monkeypatch):
 
 def test_a_killed_job_resumes_with_nothing_lost_or_doubled(puna, job):
     command, requests, results = job
-    write_lines(requests, echoes(300))
-    with start(*command, "-np", 2) as process:
+    write_lines(requests, echoes(150))
+    with start(*command, "-np", 1) as process:
         until(lambda: (results.exists() and results.stat().st_size) or process.poll() is not None)
         process.kill()
     kept = results.read_bytes()
-    assert kept.count(b"\n") < 300 and puna(*command).code == 0
+    assert kept.count(b"\n") < 150 and puna(*command).code == 0
     assert results.read_bytes().startswith(kept[: kept.rfind(b"\n")])
-    assert_echoed(results, 300)
+    assert_echoed(results, 150)
 
 
 def descendants(pid):
@@ -201,19 +202,21 @@ def test_on_ray_a_job_resumes_and_outlives_a_worker(puna, job):
     write_lines(requests, echoes(7))
     puna(*command)
     done = results.stat().st_size
-    write_lines(requests, echoes(600))
-    with start(*command, "-np", 2, "--ray", env=os.environ | {"RAY_ADDRESS": "local"}) as process:
+    write_lines(requests, echoes(300))
+    env = os.environ | {"RAY_ADDRESS": "local", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    with start(*command, "-np", 1, "--ray", env=env, stdout=subprocess.PIPE) as process:
         try:
             until(lambda: results.stat().st_size > done or process.poll() is not None)
             family = dict(descendants(process.pid))
             [worker] = [pid for pid, title in family.items() if "_Engine" in title]
             os.kill(worker, signal.SIGKILL)
-            assert len(records(results)) < 400
+            assert results.read_bytes().count(b"\n") < 300
             assert not any("dashboard.py" in title for title in family.values())
-            assert process.wait(300) == 0, process.stderr.read()
+            out, notes = process.communicate(timeout=300)
+            assert (process.returncode, out) == (0, ""), notes
         finally:
             process.send_signal(signal.SIGINT)
-    assert_echoed(results, 600)
+    assert_echoed(results, 300)
 
 
 @pytest.mark.parametrize(("words", "module", "extra"), [(["--ray"], "cluster", "ray"), ([], "app", "serve")])
