@@ -37,6 +37,11 @@ class Hold:
         self._next_slot: int | None = None  # where the latest span leaves its state
         self._guest = False  # another sequence may go on filling the last page
 
+    @property
+    def spoiled(self) -> bool:
+        """A span that was never advanced may have overwritten its state."""
+        return self._next_slot is not None and self.length not in self._states
+
     def cover(self, length: int) -> None:
         """Take the pages for so many tokens."""
         if (missing := pages_for(length) - len(self.pages)) > 0:
@@ -93,7 +98,7 @@ class Hold:
         if not (length := self.reach(length)):
             self._give_back()
         self.length = length
-        self._keep_states([position for position in self._states if position <= length])
+        self._keep_states(0, length)
 
     def release(self) -> None:
         self._give_back()
@@ -128,25 +133,27 @@ class Hold:
             group.release([shared])
 
     def _slide(self, certain: int, count: int) -> None:
-        cache, first = self._cache, self._first
-        self._first = max(first, first_page_read(certain - WINDOW_SLACK, cache.window))
-        cache.windowed.release(self._window_pages[first : self._first])
+        cache, had = self._cache, self._first
+        if (first := first_page_read(certain - WINDOW_SLACK, cache.window)) > had:
+            self._first = first
+            cache.windowed.release(self._window_pages[had:first])
         if (missing := count - len(self._window_pages)) > 0:
             self._window_pages += cache.take(cache.windowed, missing)
 
     def _slots(self, certain: int | None) -> tuple[int, int]:
         group, start = self._cache.recurrent, self.length
-        oldest = self.reach(start if certain is None else certain)
-        self._keep_states([position for position in self._states if position >= oldest])
+        if len(self._states) > 1 or self._next_slot is not None:
+            oldest = start if certain is None or certain == start else self.reach(certain)
+            self._keep_states(oldest, start)
         if start and certain is None and group.holders[self._states[start]] == 1:
             self._next_slot = self._states.pop(start)  # a step that is interrupted spoils it
         else:
             [self._next_slot] = self._cache.take(group, 1)
         return self._states.get(start, self._next_slot), self._next_slot
 
-    def _keep_states(self, positions: list[int]) -> None:
+    def _keep_states(self, first: int, last: int) -> None:
         dropped = [] if self._next_slot is None else [self._next_slot]
-        dropped += [self._states.pop(position) for position in self._states.keys() - positions]
+        dropped += [self._states.pop(at) for at in list(self._states) if not first <= at <= last]
         self._next_slot = None
         self._cache.recurrent.release(dropped)
 

@@ -125,8 +125,8 @@ class Scheduler(Generic[J]):
         if (hold := job.hold or self._start(job)) is None:
             return None
         known, recurrent = len(job.tokens), self._cache.recurrent.layers
-        if recurrent:
-            hold.rewind(hold.length)  # in case that the last span was cut short
+        if hold.spoiled:
+            hold.rewind(hold.length)
         start = hold.length
         end = min(start + budget, job.stops[-1] if job.stops else known)
         if job.draft and end >= known and not (recurrent and known - start > _MOST_REPEATED):
@@ -152,7 +152,7 @@ class Scheduler(Generic[J]):
         if len(text) >= LEAST_REUSE * TOKEN_BYTES:
             running = ((other.opening(), hold) for other, hold in others.items())
             source, common = cache.prefixes.find(text, running, LEAST_REUSE)
-        start = source.reach(common) if source else 0
+        start = source.reach(min(common, len(job.tokens) - 1)) if source else 0
         computing = (other for other in others if other.cached < len(other.opening()) // TOKEN_BYTES)
         if any(other.cached < fork for other in computing for fork in _forks(text, start, [other.opening()])):
             return None
@@ -209,6 +209,6 @@ class Scheduler(Generic[J]):
 
 
 def _forks(text: Text, start: int, others: Iterable[Text]) -> set[int]:
-    """Where `others` part from `text`, if that is a page or more after `start`."""
-    probe = text[: (size := (start + PAGE_TOKENS) * TOKEN_BYTES)]
+    """Where `others` part from `text`, if that is well after `start`."""
+    probe = text[: (size := (start + LEAST_REUSE) * TOKEN_BYTES)]
     return {common_length(text, other) for other in others if len(text) >= size and other.startswith(probe)}
