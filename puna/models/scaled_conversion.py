@@ -36,8 +36,6 @@ from puna.models.scaled_recipe import Recipe
 from puna.models.source import Fields, ModelSource
 from puna.models.vectors import floats
 
-SCALED_TYPES = tuple(name for name, format in FORMATS.items() if not format.in_gguf)
-
 # The layers' large matrices, by GGUF's names and by transformers'. Routers and the like keep their type.
 _LOADED = re.compile(
     r"blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down|gate_up)(_exps|_shexp)?|ssm_out)\.weight"

@@ -78,7 +78,9 @@ class Recipe:
                 "quant_method": "compressed-tensors",
                 "format": "int-quantized",
                 "quantization_status": "compressed",
-                "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+                "config_groups": {
+                    "group_0": {"targets": ["Linear"], "weights": weights, "format": "int-quantized"}
+                },
                 "ignore": skipped,
             }
         unused = {"scale_quant_params": None, "zero_quant_params": None, "offload_meta": False}

@@ -10,9 +10,10 @@ import pytest
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS
 from puna.models import scaled_conversion
+from puna.models.mixes import SCALED_TYPES
 from puna.models.safetensors_file import read_json, read_safetensors
 from puna.models.scaled_checkpoint import logical_tensors
-from puna.models.scaled_conversion import SCALED_TYPES, quantize_source, write_folder
+from puna.models.scaled_conversion import quantize_source, write_folder
 from puna.models.source import Fields, ModelSource
 from tests.conftest import open_gpu
 from tests.kernels.oracle import nmse, random_tensor, weights

@@ -152,8 +152,8 @@ def _fit(x: Array, top: int, name: str, rounds: int) -> tuple[Array, Array, Arra
         best, least_error = xp.where(error < least_error, zero, best), xp.minimum(error, least_error)
         # Shrinking leaves nothing of an error below `knee`, and most are. What it leaves is set aside.
         knee = (_FIRST_BETA * _BETA_GROWTH**turn) ** (1 / (_NORM - 2)) / scale
-        if (sizes.max(axis=0) > knee).any():
-            errors *= xp.maximum(sizes / knee, 1) ** np.float32(_NORM - 2)
+        if len(wide := xp.flatnonzero(sizes.max(axis=0) > knee)):
+            errors[:, wide] *= xp.maximum(sizes[:, wide] / knee[wide], 1) ** np.float32(_NORM - 2)
         zero = zero - errors.sum(axis=0) / len(x)
     stored_zero = narrowed(best, name)
     measure(widened(stored_zero))
