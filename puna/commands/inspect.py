@@ -14,7 +14,7 @@ from puna.errors import PunaError
 
 def inspect(
     model: loading.ModelFlags,
-    path: Annotated[Path | None, typer.Argument(metavar="[PATH]", help="The same as -m.")] = None,
+    path: Annotated[Path | None, typer.Argument(metavar="PATH", help="The same as -m.")] = None,
     context: Annotated[
         int, flag("-c --ctx-size N", "Tokens in the cache; 0 is the model's.", min=0, max=2**31)
     ] = 0,

@@ -101,7 +101,7 @@ def _tensor_rows(tensors: list[Facts], whole: bool) -> list[tuple[str, ...]]:
     for tensor in tensors:
         name = tensor["name"] if whole else re.sub(r"(?<=\.)\d+(?=\.)", "*", tensor["name"])
         groups[name, " x ".join(map(str, tensor["shape"]))].append(tensor)
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for (name, shape), group in groups.items():
         types = Counter(tensor["type"] for tensor in group).most_common()
         kinds = ", ".join(f"{count} {kind}" if len(group) > 1 else kind for kind, count in types)

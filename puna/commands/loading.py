@@ -1,5 +1,6 @@
 """The flags that say where and how a model runs, and the loading of one by them."""
 
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,8 +33,41 @@ class ModelFlags:
         return open_named(self.path, self.repo, self.offline)
 
 
+def _files(given: list[str] | None) -> list[str]:
+    """Commas separate them, unless they are part of a file's name. They serve in any working directory."""
+    names = []
+    for word in given or ():
+        names += (
+            [word] if os.path.exists(word) or os.path.exists(word.rpartition(":")[0]) else word.split(",")
+        )
+    return [os.path.join(os.getcwd(), name) for name in names]
+
+
 @dataclass(frozen=True)
-class LoadFlags(ModelFlags):
+class AdaptedFlags(ModelFlags):
+    TITLE: ClassVar = ModelFlags.TITLE
+
+    lora: Annotated[list[str] | None, flag("--lora FILE", "A LoRA adapter. Repeatable.", callback=_files)] = (
+        None
+    )
+    scaled_lora: Annotated[
+        list[str] | None, flag("--lora-scaled FILE:SCALE", "The same, with a weight.", callback=_files)
+    ] = None
+
+    @property
+    def adapters(self) -> list[tuple[str, float]]:
+        adapters = [(path, 1.0) for path in self.lora or ()]
+        for word in self.scaled_lora or ():
+            path, _, scale = word.rpartition(":")
+            try:
+                adapters.append((path, float(scale)))
+            except ValueError:
+                raise PunaError(f"--lora-scaled takes FILE:SCALE, not {os.path.basename(word)!r}") from None
+        return adapters
+
+
+@dataclass(frozen=True)
+class LoadFlags(AdaptedFlags):
     TITLE: ClassVar = "Device and memory"
 
     device: Annotated[str, flag("-dev --device NAME", "auto, none for the CPU, or a GPU such as CUDA0.")] = (
@@ -89,6 +123,7 @@ class LoadFlags(ModelFlags):
             "key_type": self.key_type,
             "value_type": self.value_type,
             "quantize": self.quantize,
+            "lora": self.adapters,
         }
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from puna.commands import terminal
-from puna.commands.chat_flags import ChatFlags
 from puna.engine.settings import Constraint, Sampling
 
 if TYPE_CHECKING:
@@ -41,8 +40,8 @@ class Replier:
     """A model, with what the command line asks of all its replies."""
 
     model: "Model"
-    chat: ChatFlags | None
-    """None for raw text."""
+    splits_reasoning: bool
+    templated: bool
     context: int
     max_tokens: int | None
     sampling: Sampling
@@ -56,9 +55,8 @@ class Replier:
         """The answer goes to standard output, and any reasoning to standard error."""
         from puna.models.reasoning import ReasoningSplitter, room_for_constraint
 
-        model, constraint = self.model, self.constraint
-        splits = self.chat is not None and self.chat.splits_reasoning and not self.special
-        if constraint and self.chat:
+        model, constraint, splits = self.model, self.constraint, self.splits_reasoning
+        if constraint and self.templated:
             prompt, after = room_for_constraint(model.tokenizer, prompt)
             constraint, splits = replace(constraint, after=after), splits and bool(after)
         splitter = ReasoningSplitter.after(model.tokenizer, prompt) if splits else None

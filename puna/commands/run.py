@@ -75,7 +75,7 @@ def run(
         text = options.read_prompt(None, options.STDIN) or None
     if text is None and not interactive:
         raise PunaError('give a prompt: puna run -p "Your question", or -f FILE, or on standard input')
-    rules = sampling.sampling(), answer.stops(prompt.escape), answer.constraint()
+    settings, stops, constraint = sampling.sampling(), answer.stops(prompt.escape), answer.constraint()
     source = chat.applied_to(load.open())
     has_template = bool(source.text("tokenizer.chat_template", "").strip())
     if not has_template and (interactive or prompt.conversation):
@@ -87,8 +87,19 @@ def run(
     started = perf_counter()
     with load.load(source, chat=templated, context=answer.context) as model:
         loading.note_long_context(model, answer.size)
-        limits = answer.context or model.context, answer.max_tokens
-        replier = Replier(model, chat if templated else None, *limits, *rules, special, logprobs, interactive)
+        replier = Replier(
+            model,
+            splits_reasoning=templated and chat.splits_reasoning and not special,
+            templated=templated,
+            context=answer.context or model.context,
+            max_tokens=answer.max_tokens,
+            sampling=settings,
+            stops=stops,
+            constraint=constraint,
+            special=special,
+            logprobs=logprobs,
+            share_prefix=interactive,
+        )
         if interactive:
             from puna.commands.conversation import COMMANDS, Conversation
             from puna.commands.line_editor import line_editor

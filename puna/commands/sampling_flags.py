@@ -12,7 +12,9 @@ from puna.errors import PunaError
 
 RANDOM_SEEDS = (-1, 2**32 - 1)
 
-Real, Whole, Words = float | None, int | None, list[str] | None
+Real = float | None
+Whole = int | None
+Words = list[str] | None
 
 
 def _setting(name: str, spelling: str, help: str) -> Any:

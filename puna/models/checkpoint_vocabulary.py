@@ -47,6 +47,11 @@ def vocabulary_metadata(folder: Path, config: Fields, size: int) -> dict[str, Va
         family = config.text("model_type", "")
         fields, start = _from_tokenizer_json(folder / "tokenizer.json", family, size, template)
     fields |= _roles(folder, fields["tokens"], settings, generation, config)
+    suppressed: object = generation.metadata.get("suppress_tokens")
+    if suppressed:
+        if not (isinstance(suppressed, list) and all(type(t) is int and 0 <= t < size for t in suppressed)):
+            raise generation.error("suppress_tokens should be a list of token ids")
+        fields["suppress_tokens"] = np.array(suppressed, np.int32)
     adds_bos = start is None or start == [fields.get("bos_token_id")]
     adds_bos = Fields(folder / "tokenizer_config.json", settings).flag("add_bos_token", adds_bos)
     metadata = _keyed(fields | {"add_bos_token": adds_bos}) | _sampling_defaults(generation)
@@ -119,7 +124,7 @@ def _tokens(
         if 0 <= token < size:
             spellings[token] = spelling
             kinds[token] = Kind.CONTROL if _is_control(spelling, special) else Kind.USER_DEFINED
-    for token in np.flatnonzero(kinds == Kind.USER_DEFINED):  # which are matched against the raw text
+    for token in np.flatnonzero(kinds == Kind.USER_DEFINED).tolist():  # matched against the raw text
         spellings[token] = spellings[token].replace(SPACE, " ")
     return {"tokens": spellings, "token_type": kinds}
 

@@ -72,6 +72,8 @@ class Tokenizer:
     """The model expects BOS at the start of every sequence."""
     end_tokens: frozenset[int]
     """Any of them ends an answer."""
+    suppressed: frozenset[int]
+    """Never to be drawn, such as those that stand for an image."""
     controls: Spellings
     """Those that give a conversation its structure."""
     user_defined: Spellings
@@ -96,6 +98,9 @@ class Tokenizer:
             kinds = source.numbers("tokenizer.ggml.token_type", self.size)
             self._kinds[:] = np.where(np.isin(kinds, list(Kind)), kinds, Kind.UNUSED)
         self._classify()
+        listed = source.metadata.get("tokenizer.ggml.suppress_tokens")
+        listed = listed if isinstance(listed, np.ndarray) else np.empty(0)
+        self.suppressed = frozenset(map(int, listed[(listed >= 0) & (listed < self.size)]))
         self._encode_word = lru_cache(_CACHED_WORDS)(self._scheme.encode)
         # Phi-3's special tokens swallow the white space after them, which GGUF has no field for.
         self._strips = any(name in source.text("general.name", "").lower() for name in ("phi-3", "phi3"))

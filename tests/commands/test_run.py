@@ -9,6 +9,8 @@ import pytest
 import puna as api
 from puna.commands import terminal
 from puna.engine.answer import Piece
+from tests.models.files import random_values
+from tests.models.test_lora import write_adapter
 from tests.tiny_model import write_tiny
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
@@ -89,6 +91,16 @@ def test_speculation_flags(puna, tiny):
     drafted, plain = puna(*common, "--spec-type", "ngram-mod"), puna(*common, "--spec-default", "--draft", 0)
     assert (drafted.out, "accepted" in drafted.err, "accepted" in plain.err) == (plain.out, True, False)
     assert "needs the model's vocabulary" in puna(*common, "-md", "random:llama-8b:Q4_0").err
+
+
+def test_adapters(puna, tiny, tmp_path):
+    tensors = {"output.weight.lora_a": random_values(4, 256), "output.weight.lora_b": random_values(515, 4)}
+    path, comma = (write_adapter(tmp_path / name, "llama", tensors) for name in ("a.gguf", "b,c.gguf"))
+
+    def answer(*flags):
+        return puna("run", "-m", tiny, "-p", "a", *FIXED, "--temp", 0, *flags).out
+
+    assert answer() != answer("--lora", comma) == answer("--lora-scaled", f"{path}:0.5,{path}:0.5") != ""
 
 
 def test_a_template_and_its_variables_from_flags(puna, tiny, tmp_path):
@@ -177,6 +189,8 @@ def test_a_full_context_is_reported(puna, tiny):
         (["-rea", "maybe"], "-rea"),
         (["--spec-type", "eagle3"], "--spec-type eagle3 is not supported"),
         (["--spec-type", "draft"], "needs a draft model"),
+        (["--lora-scaled", "a.gguf"], "takes FILE:SCALE"),
+        (["--lora", "a.gguf,b.gguf"], "a.gguf: no such file"),
         (["--quantize", "Q9"], "'Q9'"),
     ],
 )

@@ -94,6 +94,13 @@ def test_sampling_defaults_and_a_multimodal_models_template(convert):
         convert(None, generation_config={"temperature": "hot"})
 
 
+def test_suppressed_tokens(convert):
+    source = convert(byte_level_tokenizer(), generation_config={"suppress_tokens": [7, 399]})
+    assert Tokenizer(source).suppressed == {7, 399}
+    with pytest.raises(PunaError, match="suppress_tokens should be"):
+        convert(None, generation_config={"suppress_tokens": [400]})
+
+
 def sentencepiece_model(original, algorithm=2):
     def field(number, content):
         return bytes([number << 3 | 2, len(content)]) + content
