@@ -18,12 +18,13 @@ from puna.models.architectures import (
     smollm3,
 )
 from puna.models.architectures.architecture import Architecture
+from puna.models.architectures.family import Family
 from puna.models.architectures.settings import read_settings
 from puna.models.source import ModelSource
 
 __all__ = ["FAMILIES", "Architecture", "check_tensors", "describe", "outline"]
 
-FAMILIES = {
+FAMILIES: dict[str, Family] = {
     family.name: family
     for module in (llama, mistral3, smollm3, granite, phi3, qwen, qwen35, gemma, gemma4, gpt2, gpt_oss)
     for family in module.FAMILIES

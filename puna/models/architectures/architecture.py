@@ -70,7 +70,8 @@ class Recurrence(NamedTuple):
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
-class Mixture(NamedTuple):
+@dataclass(frozen=True)
+class Mixture:
     """The sizes of `Experts`."""
 
     count: int
@@ -234,7 +235,7 @@ class Architecture:
             if kind:
                 shapes["ffn_gate_inp_shexp"] = (width,)
         if layer.mixture:
-            count, _, hidden = layer.mixture
+            count, hidden = layer.mixture.count, layer.mixture.width
             shapes |= {"ffn_gate_inp": (count, width), "ffn_down_exps": (count, width, hidden)}
             if self._fuses(block, "ffn_gate_up_exps", "ffn_up_exps"):
                 shapes["ffn_gate_up_exps"] = (count, 2 * hidden, width)

@@ -52,7 +52,7 @@ def convert(draft: Draft) -> None:
         "embedding_length_per_layer_input": config.integer("hidden_size_per_layer_input", 0),
         "final_logit_softcapping": config.number("final_logit_softcapping", 0.0),
     }
-    draft.tensors.update(rope_metadata(config, full_size)[1])
+    draft.tensors.update(rope_metadata(config, full_size)[1])  # the divisors are for the larger heads
 
 
 def _full_heads(config: Fields, layer: int) -> tuple[int, int]:
