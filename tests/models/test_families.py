@@ -279,3 +279,11 @@ def test_learned_positions_limit_the_context(converted):
     assert describe(converted("llama-3"), 513).context == describe(converted("gpt2"), 512).context
     with pytest.raises(PunaError, match="knows 512 positions, so the context cannot be 513"):
         describe(converted("gpt2"), 513)
+
+
+@pytest.mark.parametrize("step_tokens", [512, 1], ids=["whole", "singly"])
+def test_gemmas_activations_may_pass_the_range_of_f16(backend, converted, step_tokens):
+    """The norm after the block undoes the factor."""
+    up = values_of(converted("gemma3").tensors["blk.0.ffn_up.weight"])
+    source = converted("gemma3", tensors={"blk.0.ffn_up.weight": of_floats(up * 2.0**16, 16)})
+    assert error(source, "gemma3", backend, step_tokens) < BOUND
