@@ -14,6 +14,7 @@ from puna.commands.replies import Replier
 from puna.commands.saved_chats import ChatFile
 from puna.errors import PunaError
 from puna.models.chat import Message
+from puna.models.tokenizer import check_text
 
 COMMANDS = {
     "/retry": "Answer the last message again.",
@@ -69,7 +70,7 @@ class Conversation:
                 terminal.note(f"puna: {error}")
 
     def _obey(self, line: str) -> None:
-        match found.groups("") if (found := _COMMAND.fullmatch(line)) else None:
+        match found.groups("") if (found := _COMMAND.fullmatch(check_text(line))) else None:
             case None if line.strip():
                 self._send(line[1:] if line.startswith(" /") else line)
             case "/retry" | "/regen", "":
@@ -132,9 +133,7 @@ class Conversation:
         elif generation.finish_reason == "length":
             terminal.note(f"Stopped: -n {replier.max_tokens} reached.")
         elif not (reply.answer or reply.reasoning):
-            terminal.note(
-                "There was no answer. /retry asks again; a new message takes the place of that one."
-            )
+            terminal.note("There was no answer. /retry asks again; a new message replaces that one.")
         elif generation.finish_reason == "cancelled":
             terminal.note("Stopped. The reply so far stays in the chat.")
 

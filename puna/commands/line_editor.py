@@ -39,7 +39,7 @@ def line_editor(commands: Iterable[str]) -> Callable[[], str]:
         complete_style=CompleteStyle.READLINE_LIKE,
         complete_while_typing=False,
         enable_suspend=True,
-        output=create_output(sys.stderr),
+        output=None if sys.stdout.isatty() else create_output(sys.stderr),
     )
     return session.prompt
 
@@ -61,7 +61,7 @@ class _Commands(Completer):
 
 class _History(FileHistory):
     def store_string(self, string: str) -> None:
-        with suppress(OSError):  # a full disk must not end the chat
+        with suppress(OSError, UnicodeError):  # neither a full disk nor a bad byte must end the chat
             _make_private(Path(os.fsdecode(self.filename)))
             super().store_string(string)
 

@@ -47,7 +47,8 @@ def without_echo() -> Iterator[None]:
     import termios
 
     before = termios.tcgetattr(sys.stdin)
-    termios.tcsetattr(sys.stdin, termios.TCSANOW, [*before[:3], before[3] & ~termios.ECHO, *before[4:]])
+    modes = before[3] & ~(termios.ECHO | termios.ICANON)  # whose line editing would swallow a Ctrl-D
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, [*before[:3], modes, *before[4:]])
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ from puna.storage import cache_directory
 
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_CONVERSION_VERSION = 1  # raise it when the same checkpoint would give another GGUF
+_CONVERSION_VERSION = 2  # raise it when the same checkpoint would give another GGUF
 
 
 def open_model(

@@ -148,7 +148,7 @@ class Tokenizer:
                 return bytes.fromhex(spelling[3:5])
             except ValueError:
                 raise self._source.error(f"token {token} is marked as a byte, but is {spelling!r}") from None
-        special = special or spelling in _REASONING
+        special = special or spelling in self._always_printed
         if kind == Kind.USER_DEFINED or (special and kind in (Kind.CONTROL, Kind.UNKNOWN)):
             return spelling.encode("utf-8", "surrogateescape")
         return b""
@@ -167,7 +167,13 @@ class Tokenizer:
         for spelling, token in known.items():
             self._kinds[token] = Kind.USER_DEFINED if spelling in printed else Kind.CONTROL
         ends = {self.eos, *map(self._named, _END_KEYS), *map(known.get, END_SPELLINGS)}
-        self.end_tokens = frozenset(t for t in ends if t is not None and self._spellings[t] not in printed)
+        html = (
+            {"</s>"} if "<end_of_turn>" in known and known.get("</s>") != self.eos else set()
+        )  # Gemma 2 and 3
+        self._always_printed = _REASONING | html
+        self.end_tokens = frozenset(
+            t for t in ends if t is not None and self._spellings[t] not in printed | html
+        )
 
         special = np.flatnonzero((self._kinds >= Kind.UNKNOWN) & (self._kinds <= Kind.USER_DEFINED)).tolist()
         lengths = {t: len(self.piece(t, special=True)) for t in special if self._spellings[t]}

@@ -79,7 +79,7 @@ def test_a_wrong_line_loses_nothing(chat, tmp_path):
     contents = [b"{", b"{}", b"[1]", b'[{"role": "user"}]', b'[{"role": "a", "content": "\\ud800"}]', b"\xff"]
     for number, content in enumerate(contents):
         (tmp_path / str(number)).write_bytes(content)
-    wrong = [*(f"/load {number}" for number in range(7)), "/load .", "/load", "/clear all", "/what"]
+    wrong = [*(f"/load {number}" for number in range(7)), "/load .", "/load", "/clear all", "/what", "\udce9"]
     _, out, err = chat("a", *wrong, " ", "/help", "/save s")
     assert (saved("s"), err.count("\npuna: "), "/load FILE " in err) == (["a", out], len(wrong), True)
 

@@ -95,6 +95,8 @@ def test_end_tokens_are_found_by_key_and_by_spelling():
     harmony = characters(["<|end|>", "<|return|>", "<|call|>"])
     assert (harmony.end_tokens, harmony.piece(3)) == ({2, 4, 5}, b"<|end|>")
     assert characters(["<|tool_response>"], "gemma4").end_tokens == {3}
+    gemma = characters(["<end_of_turn>", "<eos>"], eos_token_id=4)
+    assert (gemma.end_tokens, gemma.piece(2)) == ({3, 4}, b"</s>")
 
 
 def test_sentencepiece_spaces_scores_and_bytes():
