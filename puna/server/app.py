@@ -111,7 +111,7 @@ class Server(uvicorn.Server):
         """Until a signal, or a fault of the device, after which no answer could be trusted."""
         model, access = self._responder.model, Access(self._keys, all(map(is_loopback, sockets or ())))
         stepper = Stepper(model, self._fail)
-        self._completions = Completions(self._responder, stepper, access, Metrics(model), *self._limits)
+        self._completions = Completions(self._responder, stepper, access, Metrics(stepper), *self._limits)
         try:
             self.config.app = _routes(self._completions)
             await super().serve(sockets)

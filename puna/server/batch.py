@@ -53,8 +53,10 @@ def answer_lines(
             coming += [preparer.submit(_prepare, responder, x) for x in islice(lines, WAITING - len(coming))]
             if not coming and not order:
                 return
-            while coming and model.occupancy.waiting < WAITING and held_bytes <= HELD_BYTES:
+            room = WAITING - model.occupancy.waiting
+            while coming and room > 0 and held_bytes <= HELD_BYTES:
                 started.append(item := coming.popleft().result())
+                room -= item.work.request.choices if item.work else 0
                 order.append(item.line.number)
                 _advance(responder, item)
             model.step()

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from puna.engine.model import Model
 from puna.server.replies import Reply
+from puna.server.stepper import Stepper
 
 _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 _OCCUPANCY = {
@@ -17,7 +17,7 @@ _OCCUPANCY = {
 
 
 class Metrics:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, stepper: Stepper) -> None:
         self.registry = registry = CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -27,7 +27,7 @@ class Metrics:
             return Histogram(f"puna_{name}_seconds", meaning, buckets=_BUCKETS, registry=registry)
 
         def reading(field: str) -> Callable[[], float]:
-            return lambda: getattr(model.occupancy, field)
+            return lambda: getattr(stepper.occupancy, field)
 
         self.requests = counter("requests", "Completion requests, by status; 499 is a disconnect.", "status")
         self._prompt = counter("prompt_tokens", "Tokens in prompts.")

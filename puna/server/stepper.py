@@ -10,8 +10,9 @@ from puna.engine.generation import Generation
 from puna.engine.model import Model
 from puna.server.replies import Reply
 
-SECONDS_PER_EVENT = 0.0004
+SECONDS_PER_EVENT = 0.0008
 """Sending costs Python, which the steps need too. With many streams, each event carries more text."""
+COUNT_SECONDS = 0.1
 
 
 class Stepper:
@@ -21,6 +22,8 @@ class Stepper:
         self._model, self._on_failure = model, on_failure
         self._loop = asyncio.get_running_loop()
         self._watchers: dict[Generation, tuple[asyncio.Event, bool]] = {}
+        self.occupancy = model.occupancy
+        """For other threads, which must not walk the cache while it changes."""
         self._work = threading.Event()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="steps")
@@ -56,7 +59,7 @@ class Stepper:
         self._thread.join()
 
     def _run(self) -> None:
-        model, untold, due = self._model, set[Generation](), 0.0
+        model, untold, due, counted = self._model, set[Generation](), 0.0, 0.0
         try:
             while not self._closed:
                 if not model.busy:
@@ -64,7 +67,9 @@ class Stepper:
                     self._work.clear()
                     continue
                 untold.update(model.step())
-                if untold and (now := monotonic()) >= due:
+                if (now := monotonic()) > counted + COUNT_SECONDS or not model.busy:
+                    self.occupancy, counted = model.occupancy, now
+                if untold and now >= due:
                     told, due = untold, now + SECONDS_PER_EVENT * len(untold)
                 else:
                     told = {generation for generation in untold if generation.finish_reason}

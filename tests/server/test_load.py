@@ -70,7 +70,7 @@ def test_64_clients_get_their_own_answers_while_some_leave(chatty, alone, cache_
     with serving(chatty, cache_tokens=cache_tokens) as served:
         answers = asyncio.run(crowd(served.client.base_url))
         until_idle(served.model)
-        assert metric(served.address, "puna_cache_pages_held") == 0
+        until(lambda: metric(served.address, "puna_cache_pages_held") == 0)
         assert metric(served.address, "puna_requests_total", status="200") >= 48
         assert (served.model._engine._scheduler.preemptions > 0) == bool(cache_tokens)
     ids = {
@@ -113,10 +113,10 @@ def test_the_queue_and_the_size_have_bounds(chatty):
     with serving(chatty, max_sequences=3, max_bytes=1000) as served:
         with ExitStack() as open_requests:
             open_requests.enter_context(send(served.address, ENDLESS | {"n": 2}))
-            until(lambda: served.model.occupancy.running == 2)
+            until(lambda: metric(served.address, "puna_sequences_running") == 2)
             assert [fetch(served.address, short | {"n": n})[0] for n in (1, 2, 4)] == [200, 503, 400]
             open_requests.enter_context(send(served.address, ENDLESS))
-            until(lambda: served.model.occupancy.running == 3)
+            until(lambda: metric(served.address, "puna_sequences_running") == 3)
             status, text = fetch(served.address, short)
             assert (status, json.loads(text)["error"]["type"]) == (503, "server_error")
             assert fetch(served.address, path="/health") == (200, '{"status":"ok"}')
