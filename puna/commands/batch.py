@@ -119,6 +119,9 @@ def _fingerprint(setup: Setup, source: "ModelSource") -> str:
     given = vars(defaults.sampling) | vars(defaults) | {name: getattr(setup.load, name) for name in _SHAPING}
     given |= {"template": source.text("tokenizer.chat_template", ""), "name": None, "sampling": None}
     digest = hashlib.sha256(ascii(sorted(item for item in given.items() if item[1] is not None)).encode())
+    for path, scale in setup.load.adapters:
+        with open(path, "rb") as adapter:
+            digest.update(f"{hashlib.file_digest(adapter, 'sha256').hexdigest()} {scale}".encode())
     # Only one layer is sampled, since reading a tensor may mean converting all of it.
     last_layer = f"blk.{len(describe(source).layers) - 1}."
     for name, tensor in sorted(source.tensors.items()):

@@ -26,7 +26,7 @@ def serve(
     key_file: Annotated[Path | None, flag("--api-key-file FILE", "The same, one a line.")] = None,
     alias: Alias = None,
     max_queue: Annotated[int, flag("--max-queue N", "The most choices running or waiting.", min=1)] = 256,
-    max_mib: Annotated[int, flag("--max-request-mib N", "The largest request.", min=1)] = 8,
+    max_mib: Annotated[int, flag("--max-request-mib N", "The largest request.", min=1)] = 4,
     load: ParallelFlags,
     answer: AnswerFlags,
     sampling: SamplingFlags,

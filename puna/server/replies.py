@@ -107,7 +107,9 @@ class Reply:
         return {
             "tokens": list(map(name, records)),
             "token_logprobs": list(map(odds, records)),
-            "top_logprobs": [{name(token): odds(token) for token in (*r.top, r)} for r in records],
+            "top_logprobs": [
+                {name(token): odds(token) for token in r.top} | {name(r): odds(r)} for r in records
+            ],
             "text_offset": [record.offset for record in records],
         }
 

@@ -15,8 +15,8 @@ from puna.errors import PunaError
 MAX_BYTES = 8 << 20
 MAX_CHOICES = 128
 
-_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
-"""They say who is asking, and have no bearing on the answer."""
+_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "parsed"}
+"""They have no bearing on the answer. The official client adds the last to messages."""
 
 _ALWAYS_SO: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("tools", "functions", "tool_calls", "annotations"), ([],)),
@@ -48,7 +48,9 @@ class _Object(BaseModel):
     def _meaningful(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("should be an object")
-        return {k: v for k, v in given.items() if v is not None and v not in _ALWAYS_SO.get(k, ())}
+        return {
+            k: v for k, v in given.items() if k not in _LABELS and v not in (None, *_ALWAYS_SO.get(k, ()))
+        }
 
 
 def _joined(content: Any) -> Any:
@@ -91,7 +93,7 @@ class _Schema(_Object):
 class _Format(_Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
-    definition: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp has it
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")  # where llama.cpp has it
 
     @validator(mode="after")
     def _complete(self) -> Self:
@@ -200,7 +202,7 @@ def decode(data: bytes) -> dict[str, Any]:
 
 
 def parse(kind: type[Request], body: dict[str, Any]) -> Request:
-    body = {key: value for key, value in body.items() if value is not None and key not in _LABELS}
+    body = {key: value for key, value in body.items() if value is not None}
     sampling = {field.name: body.pop(field.name) for field in fields(Sampling) if field.name in body}
     if len(limits := sorted(body.keys() & {"max_completion_tokens", "max_tokens", "n_predict"})) > 1:
         raise RequestError(f"give only one of {' and '.join(limits)}", param=limits[1])

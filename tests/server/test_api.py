@@ -162,7 +162,7 @@ def test_messages_and_variables_stay_text(chat, served, monkeypatch):
 
 
 def test_an_answer_can_be_sent_back_with_values_that_ask_for_nothing(chat):
-    history = [*QUESTION, chat().choices[0].message.model_dump(), *QUESTION]
+    history = [*QUESTION, chat().choices[0].message.model_dump() | {"parsed": {}}, *QUESTION]
     plain = chat(history).choices
     assert chat(history, tools=[], tool_choice="none", store=False, user="u", stop=None).choices == plain
 

@@ -141,7 +141,7 @@ def test_it_refuses_what_would_mix_or_lose_data(puna, refusal, job, tmp_path):
         return line
 
     other = write_tiny(tmp_path / "other.gguf", formats=("Q8_0",))
-    for change in (("--temp", 0), ("-n", 7), ("-ctk", "q8_0"), ("-r", "x"), ("-m", other)):
+    for change in (("--temp", 0), ("-n", 7), ("-ctk", "q8_0"), ("-r", "x"), ("-m", other), ("--lora", other)):
         assert "another model or other settings" in refused(*command, *change)
     for content in (b"notes", b"\n", b'{"line": 1}\n', whole + b"notes"):
         assert "something other than a record" in refused(*command, content=content)
