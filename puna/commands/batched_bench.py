@@ -58,6 +58,7 @@ def batched_bench(
     -npp, -ntg and -npl take lists (1,2,4) and ranges (1-64*2), and all combinations run.
     """
     from puna.engine.timing import BatchedTest, time_batched_test
+    from puna.kernels.step import PAGE_TOKENS
 
     if output not in ("md", "jsonl"):
         raise PunaError(f"unknown output format {output!r}; use md or jsonl")
@@ -67,9 +68,8 @@ def batched_bench(
         sweeps.numbers("-npl", sequences, "1,2,4,8", low=1, high=MAX_SEQUENCES),
     )
     tests = _fitting([BatchedTest(*size, shared, separate) for size in sizes], context)
-    most_tokens = max(test.total_tokens for test in tests)
     settings = {
-        "n_kv_max": context or most_tokens,
+        "n_kv_max": context or max(test.total_tokens for test in tests),
         "n_batch": load.batch,
         "n_ubatch": load.micro_batch or MICRO_BATCH,
         "flash_attn": loading.flash_attention(load.flash),
@@ -77,7 +77,9 @@ def batched_bench(
         "n_gpu_layers": loading.gpu_layers(load.gpu_layers),
         **dict.fromkeys(("n_threads", "n_threads_batch"), loading.thread_count(load.threads)),
     }
-    with replace(load, micro_batch=settings["n_ubatch"]).load(context=most_tokens) as model:
+    longest = max(WARMUP_TOKENS, *(test.prompt + test.generated for test in tests))
+    room = max(test.total_tokens + 2 * PAGE_TOKENS * test.sequences for test in tests)  # pages are whole
+    with replace(load, micro_batch=settings["n_ubatch"]).load(context=longest, cache_tokens=room) as model:
         time_batched_test(model, BatchedTest(WARMUP_TOKENS, 0, 1))
         if output == "md":
             _print_row([f"{heading:>{width}}" for heading, width, _ in _COLUMNS.values()])

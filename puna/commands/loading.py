@@ -100,12 +100,15 @@ class LoadFlags(AdaptedFlags):
         gpu_layers(self.gpu_layers)
 
     def load(
-        self, source: "ModelSource | None" = None, *, chat: bool = False, context: int | None = None
+        self, source: "ModelSource | None" = None, *, chat: bool = False, **sizes: int | None
     ) -> "Model":
-        """`source` is what `open` gave, if it has been called. `chat` gets the template ready meanwhile."""
+        """`source` is what `open` gave, if it has been called. `chat` gets the template ready meanwhile.
+
+        `sizes` are `puna.load`'s `context` and `cache_tokens`.
+        """
         from puna.engine.model import load
 
-        source, given = source or self.open(), self.keywords() | {"context": context}
+        source, given = source or self.open(), self.keywords() | sizes
         keywords: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         model = load(source, prepare_chat=chat, notify=terminal.note, **keywords)
         terminal.note(f"{source.path.name} on {model.device}")

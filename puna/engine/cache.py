@@ -14,8 +14,6 @@ from puna.models.loader import require_memory
 
 SPARE_PAGES = 8
 """The least that a group of pages grows beyond the need, since growing means recording again."""
-_LATEST_PREFIXES = 2
-"""Worth more memory than the budget allows: a conversation's, before and after its last reply."""
 
 
 def cache_bytes(layers: Sequence[LayerCache], tokens: int, step_tokens: int = 512) -> int:
@@ -49,7 +47,7 @@ class Cache:
         self._sizes = [0] * len(layers)
         self.holds: set[Hold] = set()
         self.prefixes = Prefixes()
-        self.budget = backend.free_bytes() // 8
+        self.budget = backend.free_bytes() // (8 if backend.name == "CPU" else 2)
         """Below this many bytes, the cache grows rather than forget a prefix."""
         self.headroom = 0
         """Bytes that it leaves free."""
@@ -83,14 +81,13 @@ class Cache:
     def make_room(self, group: Group, count: int) -> None:
         while (shortage := count - len(group.free)) > 0:
             affordable = self.byte_count + shortage * group.unit_bytes <= self.budget
-            if affordable or len(self.prefixes) <= _LATEST_PREFIXES:
-                try:
-                    self._grow(group, group.size + shortage)
-                    return
-                except OutOfMemoryError:
-                    if not self.prefixes:
-                        raise
-            self.prefixes.forget_oldest()
+            if not affordable and self.prefixes.forget_oldest(sparing=True):
+                continue
+            try:
+                self._grow(group, group.size + shortage)
+            except OutOfMemoryError:
+                if not (self.prefixes.forget_oldest(sparing=True) or self.prefixes.forget_oldest()):
+                    raise
 
     def copy(self, group: Group, to: int, source: int) -> None:
         for index, size in group.layers.items():
@@ -100,13 +97,14 @@ class Cache:
         spare = max(0 if group is self.recurrent else SPARE_PAGES, group.size * 3 // 2 - need)
         while True:
             try:
-                return self._resize(group, need + spare)
+                return self._resize(group, need + spare, spare)
             except OutOfMemoryError:
                 if not spare:
                     raise
                 spare //= 2
 
-    def _resize(self, group: Group, size: int) -> None:
+    def _resize(self, group: Group, size: int, spare: int) -> None:
+        """Spare units take at most half of the memory that the need leaves."""
         remedy = "use fewer tokens or a smaller model, or give -c so that room is left at load"
         purpose = f"a cache of {size * PAGE_TOKENS:,} tokens"
         if group is self.recurrent:
@@ -117,7 +115,8 @@ class Cache:
         if short := {i: size * unit for i, unit in group.layers.items() if self._sizes[i] < size * unit}:
             more = sum(byte_count - self._sizes[index] for index, byte_count in short.items())
             copied = max(self._sizes[index] for index in short)  # a layer's old pages exist beside the new
-            require_memory(self._backend, more + copied + self.headroom, purpose, remedy)
+            left = self.headroom + spare * group.unit_bytes
+            require_memory(self._backend, more + copied + left, purpose, remedy)
             self._before_growing()
         for index, byte_count in short.items():
             self.memories[index] = self._backend.grow(self.memories[index], byte_count)

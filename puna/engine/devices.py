@@ -62,6 +62,7 @@ class Wishes(NamedTuple):
     gpu_layers: int | None
     cpu_experts: int | None
     context: int | None
+    """Tokens of cache."""
     step_tokens: int | None
     threads: int | None
     device: str
@@ -125,7 +126,7 @@ def _choose(fitter: Fitter, gpu: Backend, wishes: Wishes, notify: Callable[[str]
         require_memory(gpu, min(needs.values()), "any part of the model", "use the CPU (-dev none)")
     if chosen != choices[0]:
         notify(
-            f"with a context of {context:,} (-c) the GPU would need {needs[choices[0]] / 2**20:,.0f} MiB and "
+            f"with a cache of {context:,} tokens the GPU would need {needs[choices[0]] / 2**20:,.0f} MiB and "
             f"has {free / 2**20:,.0f} free, so {'the CPU takes a share' if chosen else 'it is not used'}"
         )
     return chosen

@@ -235,7 +235,9 @@ def load(
             )
         small = draft and describe(draft).with_cache_types(cache_type(key_type), cache_type(value_type))
         beside = Fitter(draft, small) if draft and small else None
-        wishes = Wishes(gpu_layers, cpu_experts, context, step_tokens, threads, device, beside)
+        wishes = Wishes(
+            gpu_layers, cpu_experts, cache_tokens or context, step_tokens, threads, device, beside
+        )
         runner, placement = place(source, architecture, backend, wishes, notify, on_failure)
         backend, step_tokens = runner.backend, placement.step_tokens(step_tokens)
         runner.cache.most_tokens = cache_tokens

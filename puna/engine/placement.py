@@ -57,7 +57,8 @@ class Fitter:
         self.least_context = min(FIT_CONTEXT, a.context)
         self._matrices: Counter[Part] = Counter()
         self._landings: Counter[Part] = Counter()
-        self._vectors = self._tied_bytes = 0
+        self._tied_bytes = 0
+        self._vectors = sum(term.down.nbytes + term.up.nbytes for term in source.adapters.values())
         for name, shape in a.tensor_shapes():
             if len(shape) < 2 or not name.endswith(".weight"):
                 self._vectors += 4 * prod(shape)

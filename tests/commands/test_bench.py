@@ -43,6 +43,13 @@ def test_every_combination_runs(puna, tiny):
     assert found[-1]["model_type"] == "llama 1M Q4_K - Medium"
 
 
+def test_placements_are_swept_and_weights_quantized_at_load(puna, tiny):
+    sweep = ("-ngl", "0,all", "-ncmoe", "0,2", "-dev", "none", "--quantize", "Q8_0", "-t", 1)
+    found = rows(puna("bench", "-m", tiny, "-p", 0, "-n", 1, "-r", 1, *sweep, "-o", "jsonl"))
+    assert [(row["n_gpu_layers"], row["n_cpu_moe"]) for row in found] == [(0, 0), (0, 2), (-2, 0), (-2, 2)]
+    assert found[0]["model_type"] == "llama 1M Q8_0"
+
+
 def test_a_list_of_models_may_be_longer_than_a_file_name(puna):
     models = ",".join(["random:llama-tiny:Q4_0"] * 12)
     assert len(rows(puna("bench", "-m", models, "-p", 0, "-n", 1, "-r", 1, "-o", "jsonl"))) == 12

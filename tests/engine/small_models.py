@@ -21,6 +21,8 @@ _DELTA_NET = {
 _GEMMA4 = {
     "attention.sliding_window_pattern": (True, False),
     "attention.head_count_kv": 2,
+    "rope.dimension_count": 64,
+    "rope.dimension_count_swa": 64,
     "attention.key_length_swa": 64,
     "attention.value_length_swa": 64,
 }

@@ -33,6 +33,8 @@ def hashes(tokens):
 
 
 class Device:
+    name = "CPU"
+
     def __init__(self, kind, step_tokens=100, most_pages=10**6, most_slots=10**6, budget=2**40):
         self._layers, self._most = KINDS[kind], (most_pages, most_slots)
         self.cache, self.computed = Cache(self._layers, self, lambda: None), 0
@@ -200,6 +202,14 @@ def test_a_prefix_that_comes_again_is_computed_at_most_twice(kind):
     device = Device(kind)
     counts = [device.answer(text(300, 0) + text(400, turn), generated=1)[1] for turn in range(1, 5)]
     assert counts == [700, 400 if kind == "full" else 700, 400, 400]
+
+
+@each_kind
+def test_a_batch_keeps_its_common_prefix_on_the_smallest_budget(kind):
+    device = Device(kind, step_tokens=300, budget=0)
+    device.scheduler = Scheduler(device.cache, 300, max_sequences=8)
+    _, computed = device.answer(*([*text(200, 0), index, *text(19, 1)] for index in range(40)))
+    assert computed == 200 + 40 * 22
 
 
 def test_old_prefixes_are_forgotten_once_the_budget_is_spent():
