@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import count
+from operator import mul
 
 _LONGEST = 32
-_FIRST_CHANCES = (0.0, 0.2, 0.35, 0.55, 0.75, 0.85, 0.9)
+_USUAL = (0.0, 0.2, 0.35, 0.55, 0.75, 0.85, 0.9)
 """That a match foretells the next token, by the bits in its length, until experience says otherwise."""
 _FADING = 0.95
 _SCORED = 16
@@ -17,15 +18,17 @@ class Lookup:
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self._text = _as_text(tokens)
-        self._hits, self._tries = [2 * chance for chance in _FIRST_CHANCES], [2.0] * len(_FIRST_CHANCES)
+        self._hits, self._tries = [0.0] * len(_USUAL), [0.0] * len(_USUAL)
         self._search()
 
     def chances(self) -> Iterator[float]:
         """For each guess in turn, that it is right if those before it are."""
         self._catch_up()
+        # Long matches are rare, so they are also judged by how all matches have done beside the usual.
+        luck = min((sum(self._hits) + 1) / (sum(map(mul, self._tries, _USUAL)) + 1), 1)
         for length in count(self._length) if self._length else ():
             kind = min(length, _LONGEST).bit_length()
-            yield self._hits[kind] / self._tries[kind]
+            yield (self._hits[kind] + 2 * luck * _USUAL[kind]) / (self._tries[kind] + 2)
 
     def guesses(self, most: int) -> list[int]:
         """A match that runs into the end of the text is a cycle."""

@@ -103,6 +103,7 @@ class Model:
         """
         tokens = self._tokens(prompt, variables)
         context = self.context if context is None else context
+        self.runner.architecture.check_context(context)
         if not tokens:
             raise PunaError("the prompt is empty")
         if len(tokens) >= context:

@@ -53,6 +53,7 @@ class Sampler:
             raise PunaError(
                 f"the logit bias names token {max(biases)}, outside the vocabulary of {tokenizer.size}"
             )
+        biases |= dict.fromkeys(tokenizer.suppressed, -math.inf)
         biases |= dict.fromkeys(tokenizer.end_tokens if given.ignore_eos else (), -math.inf)
         temperature = values["temperature"] * (values["temperature"] >= 1e-6)  # a tiny one would overflow
         self._first_fields = temperature, values["top_k"], values["top_p"], values["min_p"], biases

@@ -48,6 +48,11 @@ def test_ignoring_the_end_bans_every_end_token():
     assert not sampler().draw([]).biases
 
 
+def test_tokens_that_the_file_suppresses_are_banned():
+    source = tiny_source(metadata={"tokenizer.ggml.suppress_tokens": np.array([7], np.int32)})
+    assert Sampler(Sampling(), source, Tokenizer(source)).draw([]).biases == {7: -math.inf}
+
+
 ROW = np.random.default_rng(3).normal(0, 1.2, 24).astype(np.float32)
 PAST = [1, 2, 6, 9, 2, 1, 1, 6, 0, 2, 6]
 

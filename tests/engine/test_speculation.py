@@ -106,7 +106,7 @@ def test_a_model_foretells_its_own_draws(backend, kind):
     assert generation.timing.accepted >= 44 and generation.timing.drafted <= 52
 
 
-@pytest.mark.parametrize("name", COSTS)
+@pytest.mark.parametrize("name", COSTS, ids=["card", "processor"])
 def test_lookup_gives_up_where_it_is_wrong_and_then_runs_ahead(backend, name):
     watched, noise = Watched(backend, ready=False), dict.fromkeys(range(100, 108), 1e5)
     prompt = random.Random(0).choices(list(noise), k=400)
