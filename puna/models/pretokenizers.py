@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+LONG_TEXT = 4096
+"""A longer one is split by a call that lets go of the GIL, so that it holds up no other thread."""
+
 
 class Pretokenizer(NamedTuple):
     patterns: tuple[str, ...]
@@ -13,10 +16,18 @@ class Pretokenizer(NamedTuple):
     """For files that do not say."""
 
     def splitter(self) -> Callable[[str], list[str]]:
-        from tokenizers import Regex, pre_tokenizers
+        from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
         steps = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(p), "isolated") for p in self.patterns])
-        return lambda text: [word for word, _ in steps.pre_tokenize_str(text)]
+        whole = Tokenizer(models.WordLevel({"": 0}, ""))
+        whole.pre_tokenizer = steps
+
+        def split(text: str) -> list[str]:
+            if len(text) <= LONG_TEXT:
+                return [word for word, _ in steps.pre_tokenize_str(text)]
+            return [text[start:end] for start, end in whole.encode_batch([text])[0].offsets]
+
+        return split
 
 
 _SPACES = r"\s+(?!\S)|\s+"

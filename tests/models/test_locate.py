@@ -2,7 +2,7 @@ import json
 import shutil
 from types import SimpleNamespace
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from puna.errors import PunaError

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from puna.errors import PunaError
+from puna.models import pretokenizers
 from puna.models.gguf_file import read_gguf
 from puna.models.merging import merge
 from puna.models.tokenizer import Tokenizer
@@ -97,6 +98,14 @@ def test_end_tokens_are_found_by_key_and_by_spelling():
     assert characters(["<|tool_response>"], "gemma4").end_tokens == {3}
     gemma = characters(["<end_of_turn>", "<eos>"], eos_token_id=4)
     assert (gemma.end_tokens, gemma.piece(2)) == ({3, 4}, b"</s>")
+
+
+@pytest.mark.parametrize("name", ["default", "llama-bpe", "gpt-4o"])
+def test_a_long_text_is_split_as_a_short_one_is(monkeypatch, name):
+    text, split = f" {PROSE}🦙\r\n\0 e\u0301  ", pretokenizers.PRETOKENIZERS[name].splitter()
+    words = split(text)
+    monkeypatch.setattr(pretokenizers, "LONG_TEXT", 0)
+    assert split(text) == words
 
 
 def test_sentencepiece_spaces_scores_and_bytes():
