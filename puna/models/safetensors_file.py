@@ -64,6 +64,12 @@ def weight_names(folder: Path) -> list[str]:
     return sorted(set(files.values()))
 
 
+def read_stored(folder: Path) -> dict[str, Tensor]:
+    """The tensors of all the folder's files."""
+    files = (read_safetensors(folder / name) for name in weight_names(folder))
+    return {name: tensor for file in files for name, tensor in file.items()}
+
+
 def read_safetensors(path: Path) -> dict[str, Tensor]:
     """The file is the length of a JSON header, the header, and then the tensors' bytes."""
     content = map_file(path)

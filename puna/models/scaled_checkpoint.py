@@ -19,8 +19,7 @@ from puna.models.source import Fields
 HQQ_PACKINGS = {8: "8bit_u8", 4: "4bit_u8", 3: "3bit_32", 2: "2bit_u8", 1: "1bit_u8"}
 
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "hqq", "mxfp4")
-_COMPRESSIONS = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized", "dense")
-_CODES = {"F8_E4M3": "FP8", "I8": "INT8"}
+_COMPRESSIONS = (*(f"{kind}-quantized" for kind in ("float", "int", "naive", "pack", "mxfp8")), "dense")
 _FOR_ACTIVATIONS = (
     *("activation_scale", "input_scale", "input_scale_ub", "input_zero_point", "output_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
@@ -54,15 +53,19 @@ def quantization(config: Fields) -> dict[str, Any]:
         "fmt": (None, "e4m3"),
         "expert_dtype": (None, "fp8"),
         "format": (None, *_COMPRESSIONS),
-        "transform_config": (None, {}),
     }
-    for key, values in allowed.items():
-        if settings.get(key) not in values:
-            what = "rotated weights" if key == "transform_config" else f"{key} {settings.get(key)!r}"
-            raise config.error(
-                f"a quantization_config with {what} is not supported, only FP8, INT8, HQQ and MXFP4; "
-                "use a GGUF of the model, or the checkpoint that this one was made from"
-            )
+    refused = [
+        f"{key} {settings.get(key)!r}" for key, values in allowed.items() if settings.get(key) not in values
+    ]
+    refused += ["rotated weights"] if settings.get("transform_config") else []
+    refused += [
+        f"{bits!r}-bit weights" for scheme in _schemes(settings) if (bits := scheme.get("num_bits", 8)) != 8
+    ]
+    if refused:
+        raise config.error(
+            f"a quantization_config with {refused[0]} is not supported, only FP8, INT8, HQQ and MXFP4; "
+            "use a GGUF of the model, or the checkpoint that this one was made from"
+        )
     return settings
 
 
@@ -80,12 +83,16 @@ def logical_tensors(config: Fields, stored: Mapping[str, Tensor]) -> dict[str, T
             tensors[f"{layer}.weight"] = hqq_tensor(matrix, f"{folder}: HQQ layer {layer!r}")
     elif method not in (None, "mxfp4"):
         tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(_FOR_ACTIVATIONS)}
-        for name, codes in stored.items():
-            if codes.format.name in _CODES and len(codes.shape) > 1 and not name.endswith("_zero_point"):
+        for key, codes in stored.items():
+            coded = codes.format.name in ("F8_E4M3", "I8") and not key.endswith("_zero_point")
+            if len(codes.shape) > 1 and (coded or key.endswith(".weight_packed")):
+                del tensors[key]
+                name, kinds = (
+                    key.removesuffix("_packed"),
+                    ("scale_inv", "scale", "zero_point", "g_idx", "shape"),
+                )
                 fields = {
-                    key: tensors.pop(f"{name}_{key}")
-                    for key in ("scale_inv", "scale", "zero_point", "g_idx")
-                    if f"{name}_{key}" in stored
+                    kind: tensors.pop(f"{name}_{kind}") for kind in kinds if f"{name}_{kind}" in tensors
                 }
                 tensors[name] = _read_scaled(codes, fields, settings, f"{folder}: tensor {name!r}")
     for name, tensor in tensors.items():
@@ -101,9 +108,14 @@ def as_array(tensor: Tensor) -> Array:
 
 
 def _read_scaled(codes: Tensor, fields: Mapping[str, Tensor], settings: dict[str, Any], label: str) -> Tensor:
-    *stack, rows, columns = codes.shape
-    if codes.format.name == "I8" and settings["quant_method"] != "compressed-tensors":
+    name, packed = "FP8" if codes.format.name == "F8_E4M3" else "INT8", codes.format.name == "I32"
+    *stack, rows, columns = shape = (*codes.shape[:-1], codes.format.byte_count(codes.shape[-1]))
+    if name == "INT8" and settings["quant_method"] != "compressed-tensors":
         raise PunaError(f"{label} holds packed FP4, which is not supported")
+    declared = fields.get("shape")
+    agrees = declared and declared.format.name in _NUMBERS and as_array(declared).tolist() == list(shape)
+    if codes.format.name not in ("F8_E4M3", "I8") and not (packed and agrees):
+        raise PunaError(f"{label} is packed, but not as four codes of 8 bits to each int32")
     if "g_idx" in fields or ("zero_point" in fields and fields["zero_point"].data.any()):
         raise PunaError(f"{label} has zero points or reordered groups, which are not supported")
     if (stored := fields.get("scale_inv") or fields.get("scale")) is None:
@@ -115,23 +127,29 @@ def _read_scaled(codes: Tensor, fields: Mapping[str, Tensor], settings: dict[str
         scales = as_array(stored)
     else:
         raise PunaError(f"{label} has scales of type {stored.format.name}, which is not supported")
-    for block in (*_declared_blocks(settings), (rows, columns), (1, columns)) if prod(codes.shape) else ():
+    for block in (*_declared_blocks(settings), (rows, columns), (1, columns)) if prod(shape) else ():
         grid = (*stack, ceil_div(rows, block[0]), ceil_div(columns, block[1]))
-        if [size for size in grid if size != 1] == [size for size in stored.shape if size != 1]:
-            values = codes.data.reshape(codes.shape)
-            return scaled_tensor(_CODES[codes.format.name], values, scales.reshape(grid), block, label)
-    raise PunaError(
-        f"{label} has shape {codes.shape}, and its scales' {stored.shape} fit no block in config.json"
+        if grid == stored.shape or (len(stored.shape) < len(grid) and prod(grid) == scales.size):
+            return scaled_tensor(name, codes.data.reshape(shape), scales.reshape(grid), block, label, packed)
+    raise PunaError(f"{label} has shape {shape}, and its scales' {stored.shape} fit no block in config.json")
+
+
+def _schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """What compressed-tensors says of each group of weights."""
+    groups = settings.get("config_groups")
+    schemes = (
+        (group.get("weights") for group in groups.values() if isinstance(group, dict))
+        if isinstance(groups, dict)
+        else ()
     )
+    return [scheme for scheme in schemes if isinstance(scheme, dict)]
 
 
 def _declared_blocks(settings: dict[str, Any]) -> list[tuple[int, int]]:
     """They cannot be told from the shapes, since a block at an edge may be partial."""
-    declared, groups = [settings.get("weight_block_size")], settings.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        match group:
-            case {"weights": dict(weights)}:
-                declared += [weights.get("block_structure"), [1, weights.get("group_size")]]
+    declared = [settings.get("weight_block_size")]
+    for scheme in _schemes(settings):
+        declared += [scheme.get("block_structure"), [1, scheme.get("group_size")]]
     return [
         (block[0], block[1])
         for block in declared

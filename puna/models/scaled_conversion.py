@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 from math import gcd, isfinite, prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,16 +24,10 @@ from puna.kernels.quantizing.arrays import STORAGE, Array, for_each_band, narrow
 from puna.kernels.quantizing.assembly import hqq_tensor, scaled_tensor
 from puna.kernels.quantizing.hqq import Hqq, dequantize_hqq
 from puna.kernels.quantizing.scaling import dequantize_scaled
-from puna.models.safetensors_file import (
-    WEIGHTS,
-    Entry,
-    read_json,
-    read_safetensors,
-    weight_names,
-    write_safetensors,
-)
+from puna.models.rearranging import rows_of
+from puna.models.safetensors_file import WEIGHTS, Entry, read_json, read_stored, write_safetensors
 from puna.models.scaled_checkpoint import as_array, logical_tensors, quantization
-from puna.models.scaled_recipe import Recipe
+from puna.models.scaled_recipe import NOT_TEXT, ScaledRecipe
 from puna.models.source import Fields, ModelSource
 from puna.models.vectors import floats
 
@@ -40,9 +35,8 @@ from puna.models.vectors import floats
 _LOADED = re.compile(
     r"blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down|gate_up)(_exps|_shexp)?|ssm_out)\.weight"
 )
-_WRITTEN = re.compile(
-    r"(?!.*(vis|audio|mtp|in_proj_[ab])).*layers\.\d+\..*((_proj\w*|\.w[123])\.weight|experts\.\w+_proj)"
-)
+_WRITTEN = re.compile(rf"(?!{NOT_TEXT}|.*in_proj_[ab]).*layers\.\d+\..*(_proj\w*|\.w[123])\.weight")
+_STACKED = re.compile(r"(.*experts)\.(gate_up|down)_proj")
 _BAND_WEIGHTS = 1 << 26
 
 
@@ -54,25 +48,30 @@ class Written(NamedTuple):
     """Over the matrices that were quantized; 0 after a dry run."""
 
 
-def quantize_source(source: ModelSource, type_name: str, xp: ModuleType) -> ModelSource:
+def quantize_source(
+    source: ModelSource, type_name: str, xp: ModuleType, threads: int | None = None
+) -> ModelSource:
     """Each matrix is quantized when it is read. `xp` is NumPy or CuPy."""
     tensors = dict(source.tensors)
     for name, tensor in source.tensors.items():
         if _LOADED.fullmatch(name) and tensor.format.name != type_name:
-            tensors[name] = quantize_tensor(tensor, type_name, xp, f"{source.path}: tensor {name}")
+            tensors[name] = quantize_tensor(tensor, type_name, xp, f"{source.path}: tensor {name}", threads)
     return replace(source, tensors=tensors)
 
 
-def quantize_tensor(tensor: Tensor, type_name: str, xp: ModuleType, label: str) -> Tensor:
+def quantize_tensor(
+    tensor: Tensor, type_name: str, xp: ModuleType, label: str, threads: int | None = None
+) -> Tensor:
     """Left as it is unless its rows are a multiple of 32 long. `label` names it in errors."""
     whole, columns = FORMATS[type_name], tensor.shape[-1]
     if (format := fitted(whole, columns, columns)) is None:
         return tensor
-    recipe = Recipe(type_name, format.block_weights if format.has_minimum else whole.block_weights)
+    span = (format if format.has_minimum else whole).block_weights
+    recipe = ScaledRecipe(type_name, span, threads=threads)
 
     def make() -> Bytes:
         out, done = np.empty(format.byte_count(prod(tensor.shape)), np.uint8), 0
-        for values in _bands(tensor, max(1, _BAND_WEIGHTS // columns // recipe.span) * recipe.span):
+        for values in _bands(tensor, max(1, _BAND_WEIGHTS // columns // span) * span):
             result = recipe.quantize(xp.asarray(values))
             if isinstance(result, Hqq):
                 packed, scale, zero = map(on_host, result[:3])
@@ -105,6 +104,7 @@ def write_folder(
     requantize: bool = False,
     dry_run: bool = False,
     progress: bool = False,
+    threads: int | None = None,
 ) -> Written:
     """Write the checkpoint in `folder` to `out`, whole or not at all, a matrix at a time."""
     if not folder.is_dir():
@@ -122,8 +122,8 @@ def write_folder(
                 "the checkpoint is already quantized, and quantizing twice loses quality; "
                 "start from F16 or BF16, or pass --allow-requantize"
             )
-    stored = {name: t for file in weight_names(folder) for name, t in read_safetensors(folder / file).items()}
-    writer = _Writer(config, logical_tensors(config, stored), type_name, xp)
+    stored = read_stored(folder)
+    writer = _Writer(config, _experts_apart(config, logical_tensors(config, stored)), type_name, xp, threads)
     size = sum(entry.nbytes for entry in writer.entries.values())
     if not dry_run:
         try:
@@ -141,39 +141,54 @@ def write_folder(
     return Written(before, size, 8 * size / weights, writer.error / (writer.power or 1))
 
 
+def _experts_apart(config: Fields, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """transformers reads the scales of experts that are stored one by one, and ignores those of a stack."""
+    result = {}
+    for name, tensor in tensors.items():
+        if not (stack := _STACKED.fullmatch(name)) or len(tensor.shape) != 3:
+            result[name] = tensor
+            continue
+        if not config.text("model_type").startswith("qwen3"):
+            raise config.error("transformers cannot read this model's experts once quantized; use --quantize")
+        parts = stack[2].split("_")
+        rows = tensor.shape[1] // len(parts)
+        whole = rows_of(tensor)
+        for index, (expert, part) in enumerate(product(range(tensor.shape[0]), parts)):
+            own = rows_of(whole, slice(index * rows, (index + 1) * rows))
+            result[f"{stack[1]}.{expert}.{part}_proj.weight"] = own
+    return result
+
+
 class _Writer:
-    def __init__(self, config: Fields, tensors: Mapping[str, Tensor], type_name: str, xp: ModuleType) -> None:
+    def __init__(
+        self,
+        config: Fields,
+        tensors: Mapping[str, Tensor],
+        type_name: str,
+        xp: ModuleType,
+        threads: int | None,
+    ) -> None:
         self.config, self.tensors, self.xp = config, tensors, xp
         self.error = self.power = 0.0
+        self.matrices = {name: tensor.shape for name, tensor in tensors.items() if len(tensor.shape) == 2}
         self.chosen = {
-            name: tensor.shape
-            for name, tensor in tensors.items()
-            if _WRITTEN.fullmatch(name)
-            and len(tensor.shape) > 1
-            and gcd(*tensor.shape[-2:]) % LEAST_BLOCK == 0
+            name: shape
+            for name, shape in self.matrices.items()
+            if _WRITTEN.fullmatch(name) and gcd(*shape) % LEAST_BLOCK == 0
         }
         if not self.chosen:
             raise config.error(f"transformers has no {type_name} form of this model's layers; use --quantize")
-        transposed = config.metadata.get("model_type") == "gpt_oss"
-        if (transposed or type_name != "FP8") and any(len(shape) > 2 for shape in self.chosen.values()):
-            raise config.error(
-                f"transformers has no {type_name} form of these stacked experts; use --quantize"
-            )
         # transformers works out the size of a block from the shapes, so none may be partial.
-        sides = (side for shape in self.chosen.values() for side in shape[-2 if type_name == "FP8" else -1 :])
+        sides = (side for shape in self.chosen.values() for side in shape[type_name != "FP8" :])
         floating = [tensor for tensor in tensors.values() if tensor.format.name in STORAGE]
         dtype = max(floating, key=lambda tensor: tensor.nbytes).format.name
-        self.recipe = Recipe(type_name, gcd(FORMATS[type_name].block_weights, *sides), dtype)
+        self.recipe = ScaledRecipe(type_name, gcd(FORMATS[type_name].block_weights, *sides), dtype, threads)
         self.entries: dict[str, Entry] = {}
         for name, tensor in tensors.items():
-            if name in self.chosen:
-                self.entries |= self.recipe.entries(name, tensor.shape)
-                for key, note in self.recipe.notes(name, tensor.shape).items():
-                    self.entries[key] = Entry({1: "U8", 4: "I32", 8: "I64"}[note.itemsize], note.shape)
-            else:
-                self.entries[name] = Entry(
-                    tensor.format.name if tensor.format.block_weights == 1 else dtype, tensor.shape
-                )
+            kept = {
+                name: Entry(tensor.format.name if tensor.format.block_weights == 1 else dtype, tensor.shape)
+            }
+            self.entries |= self.recipe.entries(name, tensor.shape) if name in self.chosen else kept
 
     def write(self, out: Path, progress: bool) -> None:
         out.mkdir()
@@ -189,7 +204,7 @@ class _Writer:
             wanted = file.suffix in (".json", ".jinja", ".txt", ".model") or file.name.startswith("LICENSE")
             if wanted and file.is_file() and not file.name.endswith(".index.json"):
                 shutil.copyfile(file, out / file.name)
-        kept = (name for name, t in self.tensors.items() if len(t.shape) == 2 and name not in self.chosen)
+        kept = self.matrices.keys() - self.chosen.keys()
         skipped = sorted({"lm_head", *(name.removesuffix(".weight") for name in kept)})
         settings: dict[str, Any] = {
             **self.config.metadata,
@@ -201,26 +216,19 @@ class _Writer:
 
     def _pieces(self, name: str) -> Iterator[tuple[str, Array]]:
         tensor = self.tensors[name]
+        weighty = name.endswith((".weight", ".bias")) and tensor.format.name in FORMATS
         if name in self.chosen:
-            yield from self.recipe.notes(name, tensor.shape).items()
-            for values in _bands(tensor, tensor.shape[-2]):
-                result = self.recipe.quantize(x := self.xp.asarray(values))
-                self._measure(
-                    name, x, dequantize_hqq(result) if isinstance(result, Hqq) else dequantize_scaled(result)
-                )
-                yield from zip(self.recipe.entries(name, tensor.shape), map(on_host, result), strict=False)
-        elif (
-            name.endswith((".weight", ".bias"))
-            and tensor.format.name in FORMATS
-            and tensor.shape
-            and tensor.nbytes
-        ):
+            (x,) = map(self.xp.asarray, _bands(tensor, tensor.shape[0]))
+            result = self.recipe.quantize(x)
+            self._measure(
+                name, x, dequantize_hqq(result) if isinstance(result, Hqq) else dequantize_scaled(result)
+            )
+            yield from zip(self.recipe.entries(name, tensor.shape), self.recipe.contents(result), strict=True)
+        elif weighty and tensor.shape and tensor.nbytes:
             for values in _bands(tensor, _BAND_WEIGHTS // tensor.shape[-1] + 1):
                 self._require_finite(name, np.isfinite(widened(values)).all())
-                yield (
-                    name,
-                    values if tensor.format.block_weights == 1 else narrowed(values, self.recipe.dtype),
-                )
+                plain = tensor.format.block_weights == 1
+                yield name, values if plain else narrowed(values, self.recipe.dtype)
         else:
             yield name, tensor.data
 
@@ -231,7 +239,7 @@ class _Writer:
             exact = widened(x[band])
             sums.append((float(((restored[band] - exact) ** 2).sum()), float((exact**2).sum())))
 
-        for_each_band(x, add)
+        for_each_band(x, add, self.recipe.threads)
         error, power = map(sum, zip(*sums, strict=True))
         self._require_finite(name, isfinite(error + power))
         self.error, self.power = self.error + error, self.power + power

@@ -102,6 +102,20 @@ def test_published_layouts(settings, codes, key, dtype, shape, block):
     np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.parametrize("group", [16, 320])
+def test_int8_packed_four_to_a_word(group):
+    words = (INT8.astype(np.int64) + 128).reshape(136, -1, 4) @ 256 ** np.arange(4)
+    layer = {"weight_shape": np.int64(INT8.shape), "weight_scale": np.full((136, 320 // group), 0.25, "f2")}
+    settings = compressed("pack-quantized", num_bits=8, group_size=group)
+    np.testing.assert_array_equal(read(settings, weight_packed=words.astype(np.int32), **layer), INT8 / 4)
+
+
+def test_a_stack_of_experts_has_a_stack_of_scales():
+    scales = np.float32([GRID, GRID / 2])
+    stack = read(BLOCKWISE, weight=np.stack([FP8, FP8]), weight_scale_inv=scales)
+    np.testing.assert_array_equal(stack, [FP8.astype(float), FP8.astype(float) / 2])
+
+
 @pytest.mark.parametrize(("bits", "axis"), [(8, 1), (4, 1), (3, 1), (2, 0), (1, 1)])
 def test_hqq_even_with_its_codes_labelled_as_floats(bits, axis):
     matrix, values = random_hqq((24, 128), bits, 64, axis, np.float32)
@@ -114,7 +128,9 @@ def test_hqq_even_with_its_codes_labelled_as_floats(bits, axis):
     [
         ({"quant_method": "awq"}, {}, "quant_method 'awq' is not supported"),
         (BLOCKWISE | {"expert_dtype": "fp4"}, {}, "expert_dtype 'fp4'"),
-        (compressed("pack-quantized"), {}, "format 'pack-quantized'"),
+        (compressed("marlin-24"), {}, "format 'marlin-24'"),
+        (compressed("pack-quantized", num_bits=4), {}, "4-bit weights"),
+        (compressed("pack-quantized"), {"weight_packed": INT8.view(np.int32)}, "not as four codes"),
         (compressed("int-quantized") | {"transform_config": {"a": 1}}, {}, "rotated weights"),
         ("fp8", {}, "should be a JSON object"),
         (None, {"weight": FP8}, "has no quantization_config"),

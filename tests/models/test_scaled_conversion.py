@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +11,19 @@ import pytest
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS
 from puna.models import scaled_conversion
+from puna.models.checkpoint import read_checkpoint
 from puna.models.mixes import SCALED_TYPES
+from puna.models.rearranging import computed
 from puna.models.safetensors_file import read_json, read_safetensors
 from puna.models.scaled_checkpoint import logical_tensors
 from puna.models.scaled_conversion import quantize_source, write_folder
 from puna.models.source import Fields, ModelSource
+from puna.models.vectors import floats
 from tests.conftest import open_gpu
 from tests.kernels.oracle import nmse, random_tensor, weights
+from tests.models.checkpoints import write_case
 from tests.models.files import checkpoint_tensors, write_checkpoint
+from tests.tiny_model import all_logits, runner_for
 
 ERRORS = {"FP8": 8e-4, "INT8": 8e-5, "HQQ8": 5e-5, "HQQ4": 0.01, "HQQ3": 0.04, "HQQ2": 0.2, "HQQ1": 2}
 """A little above the NMSE that so many levels leave in normal weights."""
@@ -58,13 +64,24 @@ def test_a_folder_reads_back_with_the_error_reported(folder, tmp_path, xp, name)
     assert "lm_head" in json.dumps(read_json(out / "config.json")["quantization_config"])
 
 
-def test_stacked_experts_become_fp8_only(tmp_path):
-    name, stack = "model.layers.0.mlp.experts.down_proj", np.random.default_rng(0).normal(size=(3, 64, 96))
-    folder = write_checkpoint(tmp_path / "in", tensors=checkpoint_tensors() | {name: np.float32(stack)})
-    write_folder(folder, tmp_path / "out", "FP8", np)
-    assert nmse(weights(tensors_in(tmp_path / "out")[name]), stack) < ERRORS["FP8"]
-    with pytest.raises(PunaError, match="stacked experts"):
-        write_folder(folder, tmp_path / "other", "HQQ4", np)
+@pytest.mark.parametrize(
+    ("case", "name"), [("qwen35moe", "FP8"), ("phi3-window", "HQQ4"), ("llama-3", "INT8")]
+)
+def test_a_folder_runs_as_its_weights_would_in_f32(backend, tmp_path, case, name):
+    write_folder(write_case(tmp_path / "in", case), tmp_path / "out", name, np)
+    original, source = (read_checkpoint(tmp_path / side, case) for side in ("in", "out"))
+    for key, tensor in source.tensors.items():
+        assert nmse(floats(tensor), floats(original.tensors[key])) < 1.5 * ERRORS[name]
+        assert tensor.format.name == name or "_exps" not in key
+    plain = replace(source, tensors={key: computed(tensor) for key, tensor in source.tensors.items()})
+    actual, expected = (all_logits(runner_for(model, backend), [5, 6, 7], 512) for model in (source, plain))
+    assert nmse(actual, expected) < (1e-4 if name == "FP8" else 2e-3)  # the others meet int8 activations
+
+
+@pytest.mark.parametrize("case", ["gpt2", "gpt-oss", "gemma4-k=v-experts"])
+def test_what_transformers_could_not_read_is_not_written(tmp_path, case):
+    with pytest.raises(PunaError, match="use --quantize"):
+        write_folder(write_case(tmp_path / "in", case), tmp_path / "out", "FP8", np)
 
 
 def test_quantizing_twice_needs_permission(folder, tmp_path):

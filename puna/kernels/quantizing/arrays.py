@@ -18,6 +18,8 @@ STORAGE = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 _NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint16": "BF16"}
 _HOST_BAND, _DEVICE_BAND = 1 << 17, 1 << 25
 """Elements. A core's cache holds the first, and the second keeps a GPU busy."""
+_MOST_THREADS = 8
+"""Python's lock is held between NumPy's calls, so more would mostly wait for it."""
 
 
 def module_of(x: Array) -> ModuleType:
@@ -56,19 +58,27 @@ def narrowed(x: Array, name: str) -> Array:
     return module_of(x).where(x == x, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0).astype(np.uint16)
 
 
-def for_each_band(x: Array, work: Callable[[slice], None], multiple: int = 1, light: bool = False) -> None:
+def for_each_band(
+    x: Array,
+    work: Callable[[slice], None],
+    threads: int | None = None,
+    multiple: int = 1,
+    light: bool = False,
+) -> None:
     """Cut the rows of `x` into bands, at multiples of `multiple`. `light` work gets larger ones.
 
-    NumPy's bands are shared among the cores. NaN and infinity pass through them without warnings.
+    NumPy's bands are shared among threads. NaN and infinity pass through them without warnings.
     """
     host = module_of(x) is np
     size = _HOST_BAND * (8 if light else 1) if host else _DEVICE_BAND
     step = multiple * max(1, size * len(x) // (x.size * multiple))
     bands = [slice(first, min(first + step, len(x))) for first in range(0, len(x), step)]
-    quietly = np.errstate(all="ignore")(work)
-    if host and len(bands) > 1:
-        # Python's lock is taken between NumPy's calls, so more threads would only wait for it.
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    quietly, threads = (
+        np.errstate(all="ignore")(work),
+        min(threads or os.cpu_count() or 1, _MOST_THREADS, len(bands)),
+    )
+    if host and threads > 1:
+        with ThreadPoolExecutor(threads) as pool:
             list(pool.map(quietly, bands))
     else:
         list(map(quietly, bands))

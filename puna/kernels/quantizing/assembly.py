@@ -18,24 +18,27 @@ from puna.kernels.quantizing.scaling import Scaled, dequantize_scaled
 KINDS = {"FP8": "e4m3", "INT8": "int8"}
 
 
-def scaled_tensor(name: str, codes: Array, scales: Array, block: tuple[int, int], label: str) -> Tensor:
-    """FP8 or INT8. A stack of matrices has a stack of scales."""
+def scaled_tensor(
+    name: str, codes: Array, scales: Array, block: tuple[int, int], label: str, unsigned: bool = False
+) -> Tensor:
+    """FP8 or INT8, whose codes are 128 too large if `unsigned`. A stack of matrices has a stack of scales."""
     *_, rows, columns = codes.shape
-    stack, grids = codes.view(np.uint8).reshape(-1, rows, columns), scales.reshape(-1, *scales.shape[-2:])
-    format = fitted(FORMATS[name], columns, min(block[1], columns))
-    if format is None:
-        matrices = [Scaled(*pair, block, KINDS[name]) for pair in zip(stack, grids, strict=True)]
-        return _expanded(
-            codes.shape, lambda: np.stack([dequantize_scaled(m, "F16") for m in matrices]), label
-        )
-    all_rows, grid_columns = (
-        stack.reshape(-1, columns),
-        np.arange(0, columns, format.block_weights) // block[1],
-    )
+    all_rows, grids = codes.view(np.uint8).reshape(-1, columns), scales.reshape(-1, *scales.shape[-2:])
+
+    def signed(band: slice) -> Array:
+        return all_rows[band] ^ 128 if unsigned else all_rows[band]
+
+    def values() -> Array:
+        pairs = zip(signed(slice(None)).reshape(-1, rows, columns), grids, strict=True)
+        return np.stack([dequantize_scaled(Scaled(*pair, block, KINDS[name]), "F16") for pair in pairs])
+
+    if (format := fitted(FORMATS[name], columns, min(block[1], columns))) is None:
+        return _expanded(codes.shape, values, label)
+    grid_columns = np.arange(0, columns, format.block_weights) // block[1]
 
     def fill(blocks: Bytes, band: slice) -> None:
         matrix, row = np.divmod(np.arange(band.start, band.stop), rows)
-        own, factors = all_rows[band], widened(grids[matrix, row // block[0]]).take(grid_columns, axis=1)
+        own, factors = signed(band), widened(grids[matrix, row // block[0]]).take(grid_columns, axis=1)
         nan = name == "FP8" and (own.max() == 0xFF or own.view(np.int8).max() == 0x7F)
         if nan or not np.isfinite(factors).all():
             raise PunaError(f"{label} holds NaN or infinity")

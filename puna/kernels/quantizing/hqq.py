@@ -63,7 +63,13 @@ def layout(shape: tuple[int, ...], bits: int, group: int, axis: int) -> Layout:
 
 
 def quantize_hqq(
-    x: Array, bits: int = 4, group: int = 64, axis: int = 1, dtype: object = "f16", optimize: bool = True
+    x: Array,
+    bits: int = 4,
+    group: int = 64,
+    axis: int = 1,
+    dtype: object = "f16",
+    optimize: bool = True,
+    threads: int | None = None,
 ) -> Hqq:
     """The scales and zeros have `dtype`. The codes are chosen after those have been rounded to it."""
     check_matrix(x)
@@ -79,7 +85,7 @@ def quantize_hqq(
         chosen, scale[band], zero[band] = _fit(columns, 2**bits - 1, name, _ROUNDS * optimize)
         group_codes[band] = chosen.T
 
-    for_each_band(groups, fill)
+    for_each_band(groups, fill, threads)
     packed = xp.zeros(shapes.packed, shapes.cell)
     for slab in slabs:
         packed *= 2**bits % 256

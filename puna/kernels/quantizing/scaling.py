@@ -38,18 +38,20 @@ class Scaled(NamedTuple):
     """A key of `RANGES`."""
 
 
-def quantize_fp8(x: Array, block: tuple[int, int] = (128, 128)) -> Scaled:
+def quantize_fp8(x: Array, block: tuple[int, int] = (128, 128), threads: int | None = None) -> Scaled:
     """E4M3 in blocks of any size. Those at the bottom and right edges may be partial."""
     check_matrix(x)
-    return _quantize(x, block, "e4m3", LEAST_BLOCKWISE_SCALE)
+    return _quantize(x, block, "e4m3", LEAST_BLOCKWISE_SCALE, threads)
 
 
-def quantize_dynamic(x: Array, kind: str = "e4m3", per: Literal["tensor", "token"] | int = "token") -> Scaled:
+def quantize_dynamic(
+    x: Array, kind: str = "e4m3", per: Literal["tensor", "token"] | int = "token", threads: int | None = None
+) -> Scaled:
     """One scale for the matrix, for each row, or for each group of `per` neighbours in a row."""
     check_matrix(x)
     _check_kind(kind)
     block = {"tensor": x.shape, "token": (1, x.shape[1])}.get(str(per), (1, per))
-    return _quantize(x, block, kind, RANGES[kind].least_scale)
+    return _quantize(x, block, kind, RANGES[kind].least_scale, threads)
 
 
 def dequantize_scaled(scaled: Scaled, dtype: object = "f32") -> Array:
@@ -99,7 +101,7 @@ def _clipped(block: tuple[int, int], shape: tuple[int, int]) -> tuple[int, int]:
     return int(min(block[0], shape[0])), int(min(block[1], shape[1]))
 
 
-def _quantize(x: Array, block: tuple[int, int], kind: str, least_scale: float) -> Scaled:
+def _quantize(x: Array, block: tuple[int, int], kind: str, least_scale: float, threads: int | None) -> Scaled:
     xp, name, (height, width) = module_of(x), float_type(x.dtype), _clipped(block, x.shape)
     x = x.view(STORAGE[name])
     codes = xp.empty(x.shape, np.int8 if kind == "int8" else np.uint8)
@@ -121,7 +123,7 @@ def _quantize(x: Array, block: tuple[int, int], kind: str, least_scale: float) -
         scales[band.start // height :][: len(found)] = found
         codes[band] = _encode((blocks / found[:, None, :, None]).reshape(values.shape), kind)[:rows, :columns]
 
-    for_each_band(x, fill, height)
+    for_each_band(x, fill, threads, height)
     return Scaled(codes, scales, block, kind)
 
 
