@@ -24,20 +24,20 @@ def _limits() -> "LLParserLimits":
     from llguidance import LLParserLimits
 
     # A GBNF grammar is parsed by the character, so one mask may visit every node of the vocabulary's trie.
-    return LLParserLimits(step_max_items=20_000_000, verbose_errors=False)
+    return LLParserLimits(max_items_in_row=100_000, step_max_items=20_000_000, verbose_errors=False)
 
 
 def _one_line(message: str) -> str:
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     told = next((line for line in lines if line.startswith("error: ")), lines[0])
-    told = re.sub(r"^(error: |at \d+\(\d+\): |failed to compile JSON schema: )+", "", told)
+    told = re.sub(r"^(error: |(at )?\d+\(\d+\): |failed to compile JSON schema: |lark )+| \(at .*", "", told)
     told = told.replace("NoExtensionBias", "no token can follow")
     return "".join(c if c.isprintable() else " " for c in told)[:300]
 
 
 def _schema(text: str) -> str:
     try:
-        schema = json.loads(text)
+        schema = json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError) as error:
         raise PunaError(f"the JSON schema is not JSON: {error}") from None
     if not isinstance(schema, dict):

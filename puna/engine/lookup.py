@@ -19,6 +19,7 @@ class Lookup:
         self._tokens = tokens
         self._text = _as_text(tokens)
         self._hits, self._tries = [0.0] * len(_USUAL), [0.0] * len(_USUAL)
+        self._length = self._next = 0  # of the match, and the place after it
         self._search()
 
     def chances(self) -> Iterator[float]:

@@ -76,7 +76,7 @@ class Engine:
         except BaseException:  # such as Ctrl-C; a step half done is trusted for no one
             self._ahead = None
             self._scheduler.restart()
-            self._arrived += [r for r in queued.plan if not r.scheduled] if queued else []
+            self._arrived += [r for r in queued.plan if not (r.scheduled or r.finish)] if queued else []
             raise
         news, self._news = self._news, {}
         return news

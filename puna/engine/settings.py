@@ -43,9 +43,9 @@ DEFAULTS["dry_sequence_breakers"] = ("\n", ":", '"', "*")
 
 
 def check_number(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
+    if isinstance(value, bool) or not issubclass(type(value), Integral if whole else Real):
         raise PunaError(f"{name} should be a {'whole ' * whole}number, not {reprlib.repr(value)}")
-    if not low <= float(min(max(value, -1e300), 1e300)) or not value <= high:
+    if not low <= value <= high:
         span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
         raise PunaError(f"{name} should be {span}, not {reprlib.repr(value)}")
 
@@ -112,8 +112,9 @@ class Constraint:
     def __post_init__(self) -> None:
         from puna.engine.constraints import translate
 
-        if not isinstance(self.text, str):
-            raise PunaError(f"the {self.kind} should be text, not {reprlib.repr(self.text)}")
+        for name, value in (f"the {self.kind}", self.text), ("after", self.after):
+            if not isinstance(value, str):
+                raise PunaError(f"{name} should be text, not {reprlib.repr(value)}")
         translate(self)
 
     @classmethod

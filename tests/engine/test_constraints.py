@@ -125,6 +125,11 @@ def test_what_cannot_be_enforced_is_refused_in_one_line(make, given, message):
     assert str(refusal.value).isprintable()
 
 
+def test_a_recursive_grammar_may_offer_thousands_of_words():
+    words = " | ".join(f'"w{number}x"' for number in range(2100))
+    assert accepts(Constraint.gbnf(f"root ::= ({words}) root?"), "w2021xw1x")
+
+
 def test_a_constraint_can_wait_for_a_mark():
     constraint = Constraint.json({"type": "integer"}, after="</think>")
     texts = ["hm <é>\n</think>\n\n12", "</think>1", "12", "hm", "</think>x</think>1"]
