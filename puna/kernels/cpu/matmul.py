@@ -1,7 +1,9 @@
 """The matmul kernel: walks an item strip by strip and tile by tile, and writes the results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from itertools import product
 from typing import get_args
 
@@ -43,6 +45,10 @@ class Finish(IntEnum):
     ACTIVATE = 3
     GATE = 4
     """activation(out) * p"""
+
+
+Outcome = Callable[[Value, Value], Value]
+"""Of what the output held, and a product."""
 
 
 def scratch_bytes(isa: Isa, columns: int) -> int:
@@ -97,21 +103,27 @@ def _bias(b: Builder, bias: Pointer, step: Value, row: Value, lanes: int) -> Val
     return values.load()
 
 
-def _finish(b: Builder, target: Pointer, p: Value, finish: Value, activation: Value, softcap: Value) -> None:
-    result, lanes = b.variable(p), p.type.lanes
-    with b.when(finish.equals(Finish.ADD.value)):
-        result.store(target.load(lanes) + p)
-    with b.when(finish.equals(Finish.CAP.value)):
-        result.store(tanh(p / softcap) * softcap)
-    with b.when(finish > Finish.CAP.value):
+def _finish(
+    b: Builder, write: Callable[[Outcome], None], finish: Value, activation: Value, softcap: Value
+) -> None:
+    """Each kind gets a loop of its own from `write`, which keeps the choice out of it."""
+    outcomes: dict[Finish, Outcome] = {
+        Finish.STORE: lambda _, p: p,
+        Finish.ADD: lambda held, p: held + p,
+        Finish.CAP: lambda _, p: tanh(p / softcap) * softcap,
+    }
+    for kind, outcome in outcomes.items():
+        with b.when(finish.equals(kind.value)):
+            write(outcome)
+
+    def activated(name: Activation, held: Value, p: Value) -> Value:
         gated = finish.equals(Finish.GATE.value)
-        x, up = gated.select(target.load(lanes), p), gated.select(p, 1.0)
-        for index, name in enumerate(get_args(Activation)):
-            with b.when(activation.equals(index)):
-                result.store(
-                    activate(name, x) * (up.max(-CLAMP).min(CLAMP) + 1.0 if name == "clamped" else up)
-                )
-    target.store(result.load())
+        x, up = gated.select(held, p), gated.select(p, 1.0)
+        return activate(name, x) * (up.max(-CLAMP).min(CLAMP) + 1.0 if name == "clamped" else up)
+
+    for index, name in enumerate(get_args(Activation)):
+        with b.when((finish > Finish.CAP.value) & activation.equals(index)):
+            write(partial(activated, name))
 
 
 def multiply(
@@ -158,26 +170,28 @@ def multiply(
     with b.loop(first_panel, (first_panel + apart).min(end_panel) if streamed else end_panel, step) as first:
         strip = Strip(isa, format, tile, weights, rows, blocks, first, apart)
         panels = strip.panels(scratch[thread] + 4 * tile.panels * tile.tokens * isa.lanes, mapped)
-        upcoming = b.variable(b.index(0))
         with b.loop(first_token, end_token, tile.tokens) as token:
             for row, panel in product(range(tile.tokens), range(tile.panels)):
                 (out[token + row] + strip.index(panel) * isa.lanes).prefetch()
             if tile.method is not Method.STREAM and not mapped:
-                with b.loop(0, _LINES_AHEAD * LINE_BYTES, LINE_BYTES) as at:
-                    (weights[first + step] + upcoming.load() + at).prefetch()
-                upcoming.store(
-                    (upcoming.load() + _LINES_AHEAD * LINE_BYTES).min(weights.stride_bytes * tile.panels)
-                )
+                ahead = (token - first_token) // tile.tokens * (_LINES_AHEAD * LINE_BYTES)
+                with b.when(ahead < weights.stride_bytes * tile.panels):
+                    for line in range(_LINES_AHEAD):
+                        (weights[first + step] + ahead + line * LINE_BYTES).prefetch()
             inputs = Table(x[token], x.stride_bytes)
             if unit:
                 amx.multiply_tile(unit, sums, panels, inputs, blocks * format.block_weights)
             else:
                 products.multiply_tile(isa, format, tile, sums, panels, inputs, blocks)
-            with b.loop(0, tile.panels) as p, b.when(first + apart * p < panel_count):
-                column = strip.index(p) * isa.lanes
-                offsets = _bias(b, bias, bias_step, first_row + column, isa.lanes)
-                with b.loop(0, (end_token - token).min(tile.tokens)) as t:
-                    result = (sums[t * tile.panels + p] + offsets) * scale.to(F32)
-                    _finish(b, out[token + t] + column, result, finish, activation, softcap.to(F32))
+
+            def write(outcome: Outcome) -> None:
+                with b.loop(0, tile.panels) as p, b.when(first + apart * p < panel_count):
+                    column = strip.index(p) * isa.lanes
+                    offsets = _bias(b, bias, bias_step, first_row + column, isa.lanes)
+                    with b.loop(0, (end_token - token).min(tile.tokens)) as t:
+                        target, result = out[token + t] + column, sums[t * tile.panels + p] + offsets
+                        target.store(outcome(target.load(isa.lanes), result * scale.to(F32)))
+
+            _finish(b, write, finish, activation, softcap.to(F32))
     if unit:
         unit.release()
