@@ -188,7 +188,7 @@ class CpuRecorder:
             self._attention[geometry] = AttentionInputs(geometry, self._room)
         inputs = self._attention[geometry]
         heads = inputs.heads
-        shared: dict[str, Argument] = {
+        shared: Arguments = {
             "out": out.memory,
             "qkv": qkv.memory,
             "cache": _whole_rows(cache, attention.page_bytes),
@@ -202,23 +202,10 @@ class CpuRecorder:
             attention.window, attention.softcap, bool(attention.slopes), bool(attention.sinks)
         )
         attending = attend, heads, attention.scale, heads.tile_rows(self._room.generating), features
+        items = heads.kv_heads, inputs.task_count
         if attention.appends:
-            self._add(
-                (append, heads),
-                heads.kv_heads,
-                inputs.task_count,
-                tasks=inputs.tasks,
-                turns=inputs.key_turns,
-                **shared,
-            )
-        self._add(
-            attending,
-            heads.kv_heads,
-            inputs.task_count,
-            tasks=inputs.tasks,
-            turns=inputs.query_turns,
-            **shared,
-        )
+            self._add((append, heads), *items, tasks=inputs.tasks, turns=inputs.key_turns, **shared)
+        self._add(attending, *items, tasks=inputs.tasks, turns=inputs.query_turns, **shared)
         self._add((merge, heads), heads.kv_heads, inputs.merge_count, tasks=inputs.merges, **shared)
 
     def pause(self) -> None:
