@@ -82,7 +82,12 @@ class CpuRecorder:
         return self._live.setdefault((out.count, self._selected), np.zeros(1, np.int64))
 
     def _add(
-        self, kernel: tuple[Emitter, *tuple[Hashable, ...]], items: int, times: Count, **arguments: Argument
+        self,
+        kernel: tuple[Emitter, *tuple[Hashable, ...]],
+        items: int,
+        times: Count,
+        /,
+        **arguments: Argument,
     ) -> None:
         """A stage of one call."""
         self._stages.append([Call(self._compiler.kernel(*kernel), items, arguments, times)])
