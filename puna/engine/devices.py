@@ -148,4 +148,4 @@ def _beside_cpu(gpu: Any, threads: int | None) -> SplitBackend:
     from puna.kernels.cpu.backend import CpuBackend
     from puna.kernels.split.bus import Bus
 
-    return SplitBackend(gpu, CpuBackend(threads=threads), Bus(gpu.gpu))
+    return SplitBackend(gpu, CpuBackend(threads=threads, patient=True), Bus(gpu.gpu))

@@ -40,10 +40,12 @@ class CpuBackend:
         poison: bool = False,
         isa: str | None = None,
         repack_bytes: int | None = None,
+        patient: bool = False,
     ) -> None:
         """`poison` fills every allocation with NaN, and `isa` forces an instruction set by name.
 
         Weights beyond `repack_bytes`, by default three quarters of the free memory, stay in their file.
+        `patient` threads stay awake while another device takes its turn.
         """
         if threads is not None and threads < 1:
             raise PunaError(f"the number of threads must be at least 1, not {threads}")
@@ -54,7 +56,7 @@ class CpuBackend:
         self._repack_bytes = self.free_bytes() * 3 // 4 if repack_bytes is None else repack_bytes
         self._allocator = Allocator(poison)
         self._compiler = Compiler(self.isa)
-        self._pool = Pool(self._compiler, self.threads)
+        self._pool = Pool(self._compiler, self.threads, patient)
 
     def free_bytes(self) -> int:
         return host.available_bytes()

@@ -26,13 +26,15 @@ _CALL_WORDS = 24
 # The words of the pool's state. Those that different threads write lie 128 bytes apart.
 _UNCLAIMED, _STAGE, _STAGE_ITEMS = 0, 1, 2
 _UNFINISHED, _NEXT, _END = 16, 17, 18
-_RUNNING, _TABLE, _YIELD = 32, 33, 34
+_RUNNING, _TABLE, _YIELD, _LOOKS = 32, 33, 34, 35
 _STATE_WORDS = 48
 
 _SPINS = 4000
 """Looks for work, about 0.1 ms of them, before a thread starts to yield its core between looks."""
 _PATIENCE = 8000
 """Looks before an idle worker sleeps: a millisecond or two, which outlasts the Python between two tokens."""
+_LONG_PATIENCE = 100_000
+"""The same where a GPU takes turns with the pool. It outlasts the GPU's share of a token."""
 
 _ONCE = np.ones(1, np.int64)
 _ONCE.flags.writeable = False
@@ -114,7 +116,7 @@ def work(b: Builder, isa: Isa, *, state: Integers, thread: Value) -> None:
     with b.when(thread.equals(0)):
         _release(state + _RUNNING, b.index(1))
         _open_next_stage(b, state)
-    patience = (thread > 0).select(b.index(_PATIENCE), 0)
+    patience = (thread > 0).select(state[_LOOKS], 0)
     looks = b.variable(b.index(0))
     with b.repeat(lambda: (looks.load() < patience) | (_acquire(state + _RUNNING) > 0)):
         looks.store(looks.load() + 1)
@@ -143,12 +145,13 @@ def _yield_address() -> int:
 class Pool:
     """The caller of `run` is one of the threads."""
 
-    def __init__(self, compiler: Compiler, threads: int) -> None:
+    def __init__(self, compiler: Compiler, threads: int, patient: bool = False) -> None:
         self.threads = threads
         self._compiler = compiler  # keeps the workers' code loaded
         self._state = aligned(8 * _STATE_WORDS).view(np.int64)
         self._state[:] = 0
         self._state[_YIELD] = _yield_address()
+        self._state[_LOOKS] = _LONG_PATIENCE if patient else _PATIENCE
         self._arguments = ctypes.pointer(ctypes.c_int64(self._state.ctypes.data))
         self._work = compiler.kernel(work).function
         self._one_caller = threading.Lock()

@@ -90,7 +90,8 @@ class SplitRecord:
         feed = feed.sampled if isinstance(feed, Unhurried) else feed
         main, host = self.main.parts(step, feed), self.host.parts(step, feed)
         arrivals = self.link.send([turn for turn in self.turns if turn])
-        next(arrivals)
+        if any(self.turns):
+            next(arrivals)
         next(main)
         for turn in self.turns:
             if turn:
