@@ -113,6 +113,7 @@ class Scheduler(Generic[J]):
         """After a step that was cut short, each running job computes its past again."""
         for job in self.running[::-1]:
             self._put_back(job)
+        self._full = False
 
     def remove(self, job: J) -> None:
         if job in self.waiting:
@@ -179,11 +180,8 @@ class Scheduler(Generic[J]):
             stops.append(reply)
         return stops[:0:-1]
 
-    def _may_admit(self) -> bool:
-        return bool(self.waiting) and not self._full and len(self.running) < self._max_sequences
-
     def _admit(self) -> bool:
-        if admitted := self._may_admit():
+        if admitted := bool(self.waiting) and not self._full and len(self.running) < self._max_sequences:
             self.running.append(self.waiting.popitem(last=False)[0])
         return admitted
 

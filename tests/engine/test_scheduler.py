@@ -232,6 +232,16 @@ def test_a_window_holds_a_bounded_number_of_pages(shares):
     assert cache_bytes(KINDS["windowed"], 1900, 100) == (30 + bound) * PAGE_BYTES < 40 * PAGE_BYTES
 
 
+def test_jobs_go_on_after_a_restart_with_a_full_cache():
+    device = Device("full", most_pages=3)
+    for seed in range(2):
+        device.scheduler.add(Job(text(70, seed), 75, False))
+    device.step()
+    assert len(device.scheduler.waiting) == 1
+    device.scheduler.restart()
+    assert device.step()
+
+
 def test_a_job_that_cannot_fit_alone_is_named():
     device = Device("full")
     device.cache.most_tokens = 128

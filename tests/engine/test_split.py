@@ -219,6 +219,8 @@ def test_loading_says_what_it_chose_and_refuses_what_cannot_fit(host, monkeypatc
         devices, "_beside_cpu", lambda gpu, _: SplitBackend(gpu, CpuBackend(threads=1), SameMemory(host))
     )
     whole = answer(2**31)
+    assert answer(2**31, gpu_layers=1, draft=source, lookup=True) == whole
+    notes.clear()
     assert (answer(2**31, gpu_layers=2, cpu_experts=99), len(notes)) == (whole, 1)
     assert "2 of 3 layers on the GPU, without the experts of the first 2 (-ngl 2 -ncmoe 2)" in notes[0]
     assert answer(2**20) == whole and "so it is not used" in notes[1]
