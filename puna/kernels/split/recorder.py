@@ -30,10 +30,10 @@ class Unhurried:
     queued = False
 
     def __init__(self, sampled: Sampled) -> None:
-        self.sampled = sampled
+        self._sampled = sampled
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.sampled, name)
+        return getattr(self._sampled, name)
 
 
 class Handovers:
@@ -87,7 +87,6 @@ class SplitRecord:
     """After each of the main device's parts but the last: matrices to stream, or None for a host's part."""
 
     def replay(self, step: Sequence[Span], feed: Sampled | None = None) -> None:
-        feed = feed.sampled if isinstance(feed, Unhurried) else feed
         main, host = self.main.parts(step, feed), self.host.parts(step, feed)
         arrivals = self.link.send([turn for turn in self.turns if turn])
         if any(self.turns):
