@@ -107,10 +107,10 @@ def quantize(
             array_module(None if dry_run else open_device()),
         )
         with _interruptible(out):
-            before, after, bits, nmse = write_folder(
+            before, after, bits, error = write_folder(
                 folder, out, type_name, xp, requantize=requantize, dry_run=dry_run, progress=True
             )
-        report.summarize(out, type_name, before, after, bits, None if dry_run else nmse)
+        report.summarize(out, type_name, before, after, bits, None if dry_run else error)
         return
 
     _check_output(out)

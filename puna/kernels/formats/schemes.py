@@ -20,7 +20,7 @@ from itertools import product
 from puna.kernels.formats import FORMATS, Format, lookup_table
 
 FLAT_EMPHASIS = 1.5
-"""A weight's emphasis is its size plus this share of the largest size in its group."""
+"""A weight's emphasis is this, plus its size over the largest size in its group."""
 DAMPING = 1e-5
 """Keeps a fit from dividing by rounding errors when one weight outweighs all others."""
 
@@ -49,7 +49,7 @@ class Scheme:
     """The levels for a group's least and greatest weight. With no minimum: for its largest, and for zero."""
     refits: int = 0
     factors: tuple[int, int] = (1, 1)
-    reach: int = 0
+    reach: int = 1
     quick: int = 0
     """Without importances, only so many starts are tried, and nothing is refitted. 0 stands for no limit."""
 
@@ -135,8 +135,6 @@ _NIBBLES, _FIFTH_BITS = _codes(32, 0, 4, 16), _codes(32, 4, 1, 1)
 _SIX_BIT_FACTORS = [
     bit for part in _BOTH for g in range(4) for bit in _bits(part, [g], 0, 6) + _bits(part, [g + 4], 4, 2)
 ] + _paired_nibbles(range(4, 8))
-_IQ4_PEAKS = _peaks(*_ladder(-127, 5, 6), -133, -140, *_ladder(113, -5, 5), 119, 126)
-_WIDE = 0, 0.4, -0.4, 0.8, -0.8
 
 _LAYOUTS = {
     "Q4_0": _UNIT + _NIBBLES,
@@ -158,42 +156,31 @@ _LAYOUTS = {
     "MXFP4": _UNIT[:8] + _NIBBLES,
 }
 
+_Q3_PEAKS = _peaks(
+    -4, -3.6, -4.4, -3.2, -4.9, -2.8, 3, 3.4, 3.8, *_ladder(-5.6, 0.2, 17), *_ladder(2.2, 0.4, 7)
+)
+_Q4_PEAKS = _peaks(-8, -7.4, -8.5, -7, *_ladder(-9, 0.2, 14), 7, 7.4, 6.6)
+_Q5_PEAKS = _peaks(-16, -15.4, -16.5, -15, *_ladder(-17, 0.25, 14), 15, 15.4)
+_Q6_PEAKS = _peaks(*_ladder(-32.5, 0.5, 12), *_ladder(-33, -1.5, 4), *_ladder(-26, 1.5, 4))
+_IQ4_PEAKS = _peaks(*_ladder(-127, 5, 6), -133, -140, *_ladder(113, -5, 5), 119, 126)
+_OVERHANGS = 0, 0.4, -0.4, 0.8, -0.8
+
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        Scheme("Q4_0", (-8, 7), _peaks(-8, -7.4, -8.5, -7, *_ladder(-9, 0.2, 14), 7, 7.4, 6.6), 1, quick=4),
-        Scheme(
-            "Q5_0", (-16, 15), _peaks(-16, -15.4, -16.5, -15, *_ladder(-17, 0.25, 14), 15, 15.4), 1, quick=4
-        ),
-        Scheme("Q4_1", (0, 15), _spans(15, *_WIDE), 2, quick=2),
-        Scheme("Q5_1", (0, 31), _spans(31, *_WIDE), 2, quick=3),
+        Scheme("Q4_0", (-8, 7), _Q4_PEAKS, refits=1, quick=4),
+        Scheme("Q5_0", (-16, 15), _Q5_PEAKS, refits=1, quick=4),
+        Scheme("Q4_1", (0, 15), _spans(15, *_OVERHANGS), refits=2, quick=2),
+        Scheme("Q5_1", (0, 31), _spans(31, *_OVERHANGS), refits=2, quick=3),
         # Without -128, whose magnitude other engines' kernels cannot hold in a signed byte.
         Scheme("Q8_0", (-127, 127), _peaks(127, 126, 125)),
-        Scheme("Q2_K", (0, 3), _spans(3, 0, 0.3, -0.3, 0.7), 1, factors=(0, 15), reach=1),
-        Scheme(
-            "Q3_K",
-            (-4, 3),
-            _peaks(
-                -4, -3.6, -4.4, -3.2, -4.9, -2.8, 3, 3.4, 3.8, *_ladder(-5.6, 0.2, 17), *_ladder(2.2, 0.4, 7)
-            ),
-            1,
-            (-32, 31),
-            1,
-            quick=9,
-        ),
-        Scheme("Q4_K", (0, 15), _spans(15, *_WIDE), 2, factors=(0, 63), reach=1),
-        Scheme("Q5_K", (0, 31), _spans(31, *_WIDE), 2, factors=(0, 63), reach=1),
-        Scheme(
-            "Q6_K",
-            (-32, 31),
-            _peaks(*_ladder(-32.5, 0.5, 12), *_ladder(-33, -1.5, 4), *_ladder(-26, 1.5, 4)),
-            1,
-            (-128, 127),
-            2,
-            quick=12,
-        ),
-        Scheme("IQ4_NL", (-127, 113), _IQ4_PEAKS, 2),
-        Scheme("IQ4_XS", (-127, 113), _IQ4_PEAKS, 2, factors=(-32, 31), reach=1),
+        Scheme("Q2_K", (0, 3), _spans(3, 0, 0.3, -0.3, 0.7), refits=1, factors=(0, 15)),
+        Scheme("Q3_K", (-4, 3), _Q3_PEAKS, refits=1, factors=(-32, 31), quick=9),
+        Scheme("Q4_K", (0, 15), _spans(15, *_OVERHANGS), refits=2, factors=(0, 63)),
+        Scheme("Q5_K", (0, 31), _spans(31, *_OVERHANGS), refits=2, factors=(0, 63)),
+        Scheme("Q6_K", (-32, 31), _Q6_PEAKS, refits=1, factors=(-128, 127), reach=2, quick=12),
+        Scheme("IQ4_NL", (-127, 113), _IQ4_PEAKS, refits=2),
+        Scheme("IQ4_XS", (-127, 113), _IQ4_PEAKS, refits=2, factors=(-32, 31)),
         Scheme("MXFP4", (-12, 12), _peaks(7, 8, 4), quick=1),
     )
 }
