@@ -108,7 +108,14 @@ def quantize(
         )
         with _interruptible(out):
             before, after, bits, error = write_folder(
-                folder, out, type_name, xp, requantize=requantize, dry_run=dry_run, progress=True
+                folder,
+                out,
+                type_name,
+                xp,
+                requantize=requantize,
+                dry_run=dry_run,
+                progress=True,
+                threads=count,
             )
         report.summarize(out, type_name, before, after, bits, None if dry_run else error)
         return

@@ -133,7 +133,7 @@ def quantized(
     if (type_name := check_type(type_name)) in SCALED_TYPES:
         from puna.models.scaled_conversion import quantize_source
 
-        result = quantize_source(source, type_name, array_module(gpu))
+        result = quantize_source(source, type_name, array_module(gpu), threads)
     else:
         result = Conversion(source, Recipe(type_name), gpu, threads).result()
     if gpu is None:
