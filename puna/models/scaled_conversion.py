@@ -56,7 +56,8 @@ def quantize_source(
     for name, tensor in source.tensors.items():
         if _LOADED.fullmatch(name) and tensor.format.name != type_name:
             tensors[name] = quantize_tensor(tensor, type_name, xp, f"{source.path}: tensor {name}", threads)
-    return replace(source, tensors=tensors)
+    metadata = {key: value for key, value in source.metadata.items() if key != "general.file_type"}
+    return replace(source, metadata=metadata, tensors=tensors)
 
 
 def quantize_tensor(
