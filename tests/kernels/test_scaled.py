@@ -1,5 +1,6 @@
 """FP8, dynamic scaling and HQQ on arrays, and the tensors that are assembled from them."""
 
+from contextlib import closing
 from dataclasses import replace
 from itertools import product
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from puna.errors import PunaError
+from puna.kernels.cpu.backend import CpuBackend
 from puna.kernels.cuda import scaled_plan
 from puna.kernels.cuda.device import KNOWN_DEVICES
 from puna.kernels.formats import FORMATS, scaled
@@ -164,6 +166,10 @@ def test_hqq_is_as_good_as_its_package(put, bits):
     assert error < min(1.02 * HQQ_PACKAGE[bits], plain_error)
 
 
+def test_a_dtype_gives_that_dtype():
+    assert dequantize_scaled(quantize_fp8(VALUES[:2]), ml_dtypes.bfloat16).dtype == ml_dtypes.bfloat16
+
+
 def test_hqq_keeps_constant_groups(put):
     x = np.float32([0, 1e-3, -0.5, 7, 300])[:, None].repeat(64, axis=1)
     np.testing.assert_allclose(on_host(dequantize_hqq(quantize_hqq(put(x)))), x, rtol=1e-3)
@@ -174,6 +180,7 @@ def test_hqq_keeps_constant_groups(put):
     [
         (lambda: quantize_fp8(VALUES[0]), "expected a matrix"),
         (lambda: quantize_fp8(VALUES.astype(np.float64)), "not float64"),
+        (lambda: quantize_fp8(VALUES.astype(">f4")), "not >f4"),
         (lambda: quantize_fp8(VALUES, (0, 128)), "positive whole numbers"),
         (lambda: quantize_dynamic(VALUES, "int4"), "the choices are"),
         (lambda: quantize_dynamic(VALUES, per="row"), "positive whole numbers"),
@@ -233,6 +240,14 @@ def test_narrow_blocks_with_tiny_scales_multiply(backend, name, width, tokens):
         scaled.fitted(FORMATS[name], width, width), 40, 576, np.random.default_rng(0), 1e-4
     )
     check(Product(backend, "project", [tensor], tokens))
+
+
+@pytest.mark.parametrize("name", ["FP8", "HQQ8"])
+def test_the_generic_processor_multiplies_what_was_never_repacked(name):
+    with closing(CpuBackend(threads=1, poison=True, isa="generic", repack_bytes=0)) as backend:
+        tensor = random_scaled(FORMATS[name], 21, 128, np.random.default_rng(0))
+        check(Product(backend, "accumulate", [tensor], 1))
+        assert nmse(backend.dequantize(backend.load_matrix([tensor])), weights(tensor)) < 1e-14
 
 
 @pytest.mark.parametrize("device", ["RTX 2060", "H100"])

@@ -16,8 +16,8 @@ Array = Any
 STORAGE = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
 _NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint16": "BF16"}
-_HOST_BAND, _DEVICE_BAND = 1 << 17, 1 << 25
-"""Elements. A core's cache holds the first, and the second keeps a GPU busy."""
+_HOST_BAND, _DEVICE_BAND = 1 << 19, 1 << 25
+"""Elements. The processor's cache holds the first, and the second keeps a GPU busy."""
 _MOST_THREADS = 8
 """Python's lock is held between NumPy's calls, so more would mostly wait for it."""
 
@@ -32,10 +32,15 @@ def on_host(x: Array) -> Array:
 
 def float_type(dtype: Any) -> str:
     """F32, F16 or BF16, from that name in either case or from a dtype."""
-    name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+    name = dtype if isinstance(dtype, str) else str(np.dtype(dtype))
     if (found := _NAMES.get(name, name.upper())) not in STORAGE:
         raise PunaError(f"expected f32, f16 or bf16, not {name}")
     return found
+
+
+def as_asked(x: Array, dtype: Any) -> Array:
+    """bf16 stays in uint16 if it was asked for by name, since NumPy has no such type of its own."""
+    return x if isinstance(dtype, str) else x.view(dtype)
 
 
 def check_matrix(x: Array) -> None:
@@ -59,18 +64,14 @@ def narrowed(x: Array, name: str) -> Array:
 
 
 def for_each_band(
-    x: Array,
-    work: Callable[[slice], None],
-    threads: int | None = None,
-    multiple: int = 1,
-    light: bool = False,
+    x: Array, work: Callable[[slice], None], threads: int | None = None, multiple: int = 1
 ) -> None:
-    """Cut the rows of `x` into bands, at multiples of `multiple`. `light` work gets larger ones.
+    """Cut the rows of `x` into bands, at multiples of `multiple`.
 
     NumPy's bands are shared among threads. NaN and infinity pass through them without warnings.
     """
     host = module_of(x) is np
-    size = _HOST_BAND * (8 if light else 1) if host else _DEVICE_BAND
+    size = _HOST_BAND if host else _DEVICE_BAND
     step = multiple * max(1, size * len(x) // (x.size * multiple))
     bands = [slice(first, min(first + step, len(x))) for first in range(0, len(x), step)]
     quietly, threads = (

@@ -68,7 +68,7 @@ def _assembled(format: Format, shape: tuple[int, ...], fill: Callable[[Bytes, sl
     def make() -> Bytes:
         rows = np.empty((*shape[:-1], format.byte_count(shape[-1])), np.uint8)
         rows = rows.reshape(-1, rows.shape[-1])
-        for_each_band(rows, lambda band: fill(rows[band], band), light=True)
+        for_each_band(rows, lambda band: fill(rows[band], band))
         return rows.reshape(-1)
 
     return Tensor(format, shape, make)

@@ -14,6 +14,7 @@ from puna.errors import PunaError
 from puna.kernels.quantizing.arrays import (
     STORAGE,
     Array,
+    as_asked,
     check_matrix,
     float_type,
     for_each_band,
@@ -103,7 +104,7 @@ def dequantize_hqq(matrix: Hqq, dtype: object = "f32") -> Array:
         parts = map(xp.asarray, matrix[:3])
         types = name, float_type(matrix.scale.dtype)
         gpu.dequantize_hqq(out, tuple(parts), types, matrix.bits, SLABS[matrix.bits], matrix.axis)
-        return out.reshape(matrix.shape)
+        return as_asked(out.reshape(matrix.shape), dtype)
     scale, zero = (np.broadcast_to(widened(part), out.shape) for part in (matrix.scale, matrix.zero))
 
     def fill(band: slice) -> None:
@@ -111,7 +112,7 @@ def dequantize_hqq(matrix: Hqq, dtype: object = "f32") -> Array:
         out[band] = narrowed((codes.reshape(-1, out.shape[1]) - zero[band]) * scale[band], name)
 
     for_each_band(out, fill)
-    return out.reshape(matrix.shape)
+    return as_asked(out.reshape(matrix.shape), dtype)
 
 
 def checked_layout(matrix: Hqq) -> Layout:

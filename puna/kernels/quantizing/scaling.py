@@ -15,6 +15,7 @@ from puna.kernels.formats.scaled import E4M3
 from puna.kernels.quantizing.arrays import (
     STORAGE,
     Array,
+    as_asked,
     check_matrix,
     float_type,
     for_each_band,
@@ -59,7 +60,7 @@ def dequantize_scaled(scaled: Scaled, dtype: object = "f32") -> Array:
     check_matrix(codes)
     _check_kind(kind)
     xp, name, block = module_of(codes), float_type(dtype), _clipped(block, codes.shape)
-    if codes.itemsize != 1 or scales.shape != (grid := tuple(map(ceil_div, codes.shape, block))):
+    if codes.itemsize != 1 or scales.shape != tuple(map(ceil_div, codes.shape, block)):
         raise PunaError(f"expected codes of one byte, and a scale for each block of {scaled.block}")
     codes, scales = codes.view(np.uint8), widened(xp.asarray(scales))
     out = xp.empty(codes.shape, STORAGE[name])
@@ -67,19 +68,19 @@ def dequantize_scaled(scaled: Scaled, dtype: object = "f32") -> Array:
         from puna.kernels.cuda import scaled as gpu
 
         gpu.dequantize(out, name, codes, scales, block, kind)
-        return out
-    values = code_values(kind)
+        return as_asked(out, dtype)
+    values = _code_values(kind)
 
     def fill(band: slice) -> None:
         factors = scales[np.arange(band.start, band.stop) // block[0]]
-        spread = factors.repeat(block[1], axis=1)[:, : out.shape[1]] if grid[1] > 1 else factors
+        spread = factors.repeat(block[1], axis=1)[:, : out.shape[1]]
         out[band] = narrowed(values.take(codes[band]) * spread, name)
 
     for_each_band(out, fill)
-    return out
+    return as_asked(out, dtype)
 
 
-def code_values(kind: str) -> Array:
+def _code_values(kind: str) -> Array:
     """Of each byte."""
     if kind == "int8":
         return np.arange(256, dtype=np.uint8).view(np.int8).astype(np.float32)
