@@ -56,7 +56,7 @@ def answer_on_ray(load: Load, settings: str, path: Path, todo: range, gpus: bool
             fn_constructor_args=(partial(load, min(cores, default=1)), settings),
             # Two blocks at once, so that one fills the steps while the other ends.
             compute=ray.data.ActorPoolStrategy(size=engines, max_concurrent_calls_per_actor=2),
-            batch_size=None,
+            batch_size=1,  # a row holds a whole block
             batch_format="pyarrow",
             num_gpus=1 if cards else 0,
             num_cpus=0 if cards else min(cores),
@@ -120,7 +120,7 @@ def _read(path: Path, block: _Block) -> list[Any]:
     with path.open("rb") as file:
         file.seek(block.offset)
         numbers, texts = zip(*islice(read_lines(file, block.first), block.lines), strict=True)
-    return [pyarrow.table({"number": numbers, "text": texts})]
+    return [pyarrow.table({"numbers": [numbers], "texts": [texts]})]
 
 
 class _Engine:
@@ -135,7 +135,7 @@ class _Engine:
     async def __call__(self, block: Any) -> Any:
         if isinstance(self._responder, str):
             return pyarrow.table({"failure": [self._responder]})
-        lines = map(Line, block["number"].to_pylist(), block["text"].to_pylist())
+        lines = map(Line, block["numbers"][0].as_py(), block["texts"][0].as_py())
         records = []
         for due in answer_lines(self._responder, self._settings, lines):
             records += due

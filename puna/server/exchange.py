@@ -171,6 +171,9 @@ class _Exchange:
 
     async def _fail(self, error: PunaError) -> int:
         status, body = describe_error(error)
+        responder = self._service.responder  # where the model is kept is not the client's business
+        path = f"{responder.model.source.path}: "
+        body["error"]["message"] = str(error).replace(path, f"{responder.defaults.name}: ")
         if self._streaming:
             await self._write(_event(body), last=True)
         else:

@@ -225,6 +225,13 @@ def test_a_refused_completion_leaves_nothing_running(complete, served, given, wo
     until_idle(served.model)
 
 
+def test_an_error_does_not_tell_where_the_model_is(chat, served, monkeypatch):
+    monkeypatch.setattr(served.model, "template", None)
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat()
+    assert refusal.value.body["message"].startswith("tiny: the model has no chat template")
+
+
 def test_the_model_is_listed_and_no_other_answers(served, chat):
     assert [model.id for model in served.client.models.list()] == ["tiny"]
     assert served.client.models.retrieve("tiny").id == "tiny"
