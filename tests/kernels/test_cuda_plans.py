@@ -110,3 +110,4 @@ def test_blocks_follow_the_work():
     assert apportion(132, [300, 100], [1000, 1000]) == [99, 33]
     assert apportion(132, [300, 100], [5, 1000]) == [5, 127]
     assert apportion(132, [1, 1], [2, 3]) == [2, 3]
+    assert apportion(132, [320, 93], [320, 64], whole=True) == [100, 32]

@@ -48,7 +48,7 @@ class Attention(Structure):
             "tokens kv_heads qkv_stride out_stride row_tiles splits sharpening_period",
             "scale softcap amplitude sharpening query_epsilon key_epsilon",
         ),
-        *_fields("upcoming", "upcoming_strips upcoming_strip_bytes upcoming_ring_bytes"),
+        *_fields("upcoming", "upcoming_strips upcoming_strip_bytes"),
     )
 
 

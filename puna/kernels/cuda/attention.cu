@@ -19,15 +19,14 @@ inline void clear_padding(const Attention& a, int tokens) {
 // With a short context most blocks are idle, and so is the memory until the feed-forward matmul starts. Each
 // warp brings to L2 what one of that matmul's warps will want once its ring is used up, at the memory's pace.
 inline void prefetch_upcoming(const Attention& a, int warp) {
-  constexpr int PIECE_BYTES = 2560, PIECES = PREFETCH_PIECES, PIECE_CYCLES = 1300;
+  constexpr int RING_BYTES = 12 << 10, PIECE_BYTES = 2560, PIECES = 4, PIECE_CYCLES = 1300;
   const int first = a.upcoming_strips * blockIdx.x / gridDim.x,
             past = a.upcoming_strips * (blockIdx.x + 1) / gridDim.x;
   const int run_bytes = (past - first) * (a.upcoming_strip_bytes / WARPS / 16 * 16);
   const u8* run = a.upcoming + size_t(first) * a.upcoming_strip_bytes + warp * run_bytes;
-  const int end = min(run_bytes, a.upcoming_ring_bytes + PIECES * PIECE_BYTES);
-  for (int at = a.upcoming_ring_bytes; at < end; at += PIECE_BYTES) {
-    for (const auto start = clock64(); at > a.upcoming_ring_bytes && clock64() - start < PIECE_CYCLES;)
-      continue;
+  const int end = min(run_bytes, RING_BYTES + PIECES * PIECE_BYTES);
+  for (int at = RING_BYTES; at < end; at += PIECE_BYTES) {
+    for (const auto start = clock64(); at > RING_BYTES && clock64() - start < PIECE_CYCLES;) continue;
     prefetch_bulk(run + at, min(PIECE_BYTES, end - at));
   }
 }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from puna.errors import PunaError
 from puna.kernels.cuda.device import Device, Kernel, Plan, Program
-from puna.kernels.cuda.matmul_plan import FEW_TOKENS, TUNE
+from puna.kernels.cuda.matmul_plan import FEW_TOKENS
 from puna.kernels.formats.cache import PEAK_DEFINES, scale_group
 from puna.kernels.operands import Attention
 from puna.kernels.rounding import ceil_div, power_of_two
@@ -96,7 +96,6 @@ def plan_attention(
         FRESH=fresh,
         TOKENS=room.tokens if next_slices else 1,
         NEXT_SLICES=next_slices,
-        PREFETCH_PIECES=TUNE["pieces"],
         HEAD_NORMS=norms_heads,
         AMPLIFIED=sum(map(bool, attention.frequencies)) if attention.amplitude != 1 else 0,
         SHARPENED=bool(attention.sharpening),

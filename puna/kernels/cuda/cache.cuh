@@ -21,7 +21,7 @@ struct Attention {
   int tokens, kv_heads, qkv_stride, out_stride, row_tiles, splits, sharpening_period;
   float scale, softcap, amplitude, sharpening, query_epsilon, key_epsilon;
   const u8* upcoming;  // the units of the feed-forward matrix that comes next, if any
-  int upcoming_strips, upcoming_strip_bytes, upcoming_ring_bytes;
+  int upcoming_strips, upcoming_strip_bytes;
 };
 
 enum Kind { KEYS, VALUES };

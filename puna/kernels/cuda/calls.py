@@ -24,7 +24,6 @@ from puna.kernels.cuda.matmul_plan import (
 )
 from puna.kernels.cuda.matrix import DeviceMatrix, Part
 from puna.kernels.operands import Attention, Epilogue, Norm, Rows
-from puna.kernels.rounding import ceil_div
 from puna.kernels.step import StepShape
 
 
@@ -48,7 +47,7 @@ class MatmulCall:
 
     def launches(self, held: Holdings) -> list[Launch]:
         product, norm, bias = self.product, self.norm, self.epilogue.bias
-        plan, shares, staged_bytes, *_ = plan_matmul(held.gpu.device, product)
+        plan, shares, staged_bytes, _ = plan_matmul(held.gpu.device, product)
         parts, first_block = [], 0
         for part, (_, strips), share in zip(self.parts, product.parts, shares, strict=True):
             units, out = held.pointers(part.units, self.out)
@@ -112,8 +111,8 @@ class AttentionCall:
     head_norms: Sequence[Norm]
     next_slices: int = 0
     next: arguments.Handover = field(default_factory=arguments.Handover)
-    upcoming: MatmulCall | None = None
-    """Whose weights the idle blocks prefetch."""
+    upcoming: Array | None = None
+    """The weights that the idle blocks prefetch."""
 
     def plan(self, device: Device) -> AttentionPlan:
         return plan_attention(device, self.room, self.attention, bool(self.head_norms), self.next_slices)
@@ -135,16 +134,9 @@ class AttentionCall:
             *(attention.sharpening_period, attention.scale, attention.softcap),
             *(attention.amplitude, attention.sharpening, *(norm.epsilon for norm in self.head_norms)),
         )
-        if self.upcoming:
-            units, product = self.upcoming.parts[0].units, self.upcoming.product
-            upcoming = plan_matmul(held.gpu.device, product)
-            granules = ceil_div(len(units), product.granule * upcoming.shares[0].blocks)
-            together = product.granule * granules if product.next_slices else 1  # strips of one block
-            values.upcoming, values.upcoming_strips = address(units), len(units) // together
-            values.upcoming_strip_bytes, values.upcoming_ring_bytes = (
-                units.shape[1] * together,
-                upcoming.ring_bytes,
-            )
+        if self.upcoming is not None:
+            values.upcoming = address(self.upcoming)
+            values.upcoming_strips, values.upcoming_strip_bytes = self.upcoming.shape
         return [Launch(kernel, (values,)) for kernel in plan.kernels]
 
 
@@ -159,7 +151,7 @@ def lower(calls: Sequence[Call], held: Holdings) -> list[Launch]:
         if not isinstance(call, MatmulCall) or call.product.tokens > FEW_TOKENS:
             continue
         if attention and call.norm and not call.product.routed:
-            attention.upcoming, attention = call, None
+            attention.upcoming, attention = call.parts[0].units, None
         if not isinstance(before, Launch) and _same(before.out, call.x) and wants_handing(call.product):
             # Neighbours use different buffers, since a kernel writes one while it still reads the other.
             size = call.product.slices_bytes(call.x.count, call.x.width)

@@ -7,84 +7,17 @@
 // With experts, each token has its own blocks, and TOKENS is 1. For gate and up, its matrix is those of its
 // experts one below another. For down they stand side by side, so that the product adds them up.
 //
-// Shared memory: [RING_BYTES for each warp][slices, if there][sums of strip + warp][token][row]
+// Shared memory: [RING_BYTES for each warp][slices, if SELF_STAGED][sums of strip + warp][token][row]
 //
-// Defines: WARPS; RING_BYTES; STAGER, who makes the slices; COPIED, if another's are copied to shared memory;
-// GRANULE, the strips that a block takes at a time; and those of the headers.
-#include "bulk.cuh"
-#include "mma_product.cuh"
+// Defines: WARPS; RING_BYTES; STAGER, who makes the slices; GRANULE, the strips that stay in one block;
+// TOGETHER, the strips that a warp takes at once, so that they share its loads of slices; and those of the
+// headers.
+#include "unit_stream.cuh"
 
 enum Stager { SELF, STAGE_KERNEL, PREDECESSOR };
 
 constexpr bool SELF_STAGED = STAGER == SELF, SUMS_SQUARES = NORMALIZE && STAGER != STAGE_KERNEL;
 constexpr bool STACKED = EXPERTS && NORMALIZE;
-constexpr int MOST_SLOTS = 128 / WARPS,
-              SLICES_BYTES = SELF_STAGED || COPIED ? PADDED_K / 32 * Slices::BYTES : 0;
-
-template <int BYTES>
-inline void prefetch_to_l1(const u8* from) {
-  constexpr int STEP = L1_AHEAD == 1 ? 128 : 32;
-#pragma unroll
-  for (int at = 0; at < BYTES; at += 32 * STEP) {
-    const u8* p = from + min(at + lane_id() * STEP, BYTES - STEP);
-    if (L1_AHEAD < 3)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(p));
-    else {
-      __shared__ u32 sink[32];
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(sink + lane_id())),
-                   "l"(p));
-    }
-  }
-}
-
-// One warp's units, in order: through a ring in shared memory, or without one straight from L2.
-template <class Unit, class Locate>
-struct UnitStream {
-  static constexpr int AHEAD = RING_BYTES ? lesser(RING_BYTES / Unit::BYTES, MOST_SLOTS) : 2;
-
-  Locate unit_at;
-  int count;
-  u8* ring;
-  Barrier* landed;
-  RingPosition position;
-
-  // One copy a warp in flight keeps the memory busy. More would only lengthen its queues, in which the
-  // loads and stores of the kernel that is running would then wait.
-  void start() {
-    if constexpr (RING_BYTES) {
-      if (lane_id() < AHEAD) landed[lane_id()].init(1);
-      publish_shared();
-      __syncwarp();
-#pragma unroll 1
-      for (int slot = 0; slot < min(AHEAD, count); slot++) {
-        if (!STACKED && slot > 0) landed[slot - 1].await(0);
-        if (lane_id() == 0) fetch(slot, slot);
-      }
-    } else {
-      for (int i = 0; i < min(AHEAD, count); i++) prefetch_unit<Unit>(unit_at(i));
-    }
-  }
-
-  void fetch(int index, int slot) {
-    if (index >= count) return;
-    landed[slot].arrive_expecting(Unit::BYTES);
-    copy_bulk(ring + slot * Unit::BYTES, unit_at(index), Unit::BYTES, landed + slot, true);
-  }
-
-  template <class Use>
-  void take(int index, Use use) {
-    if constexpr (RING_BYTES) {
-      landed[position.slot].await(position.parity);
-      use(Unit{ring + position.slot * Unit::BYTES, lane_id()});
-      __syncwarp();
-      if (lane_id() == 0) fetch(index + AHEAD, position.slot);
-      position.advance(AHEAD);
-    } else {
-      if (index + AHEAD < count) prefetch_unit<Unit>(unit_at(index + AHEAD));
-      use(Unit{unit_at(index), lane_id()});
-    }
-  }
-};
 
 // Adds up the columns that belong to one token, and leaves them as [token][row].
 inline void put_sums(float* to, float (&sums)[4]) {
@@ -99,7 +32,7 @@ inline void put_sums(float* to, float (&sums)[4]) {
 }
 
 struct Shared {
-  Barrier landed[WARPS][MOST_SLOTS], copied;
+  Barrier landed[WARPS][MOST_SLOTS];
   float squares[WARPS];
   Choice choices[USED];
 };
@@ -177,15 +110,10 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   const int warp = warp_id(), live = EXPERTS ? max(*m.routing.live, 1) : 1, blocks = part.blocks / live;
   const int own_token = EXPERTS ? blockIdx.x / blocks : 0,
             block = blockIdx.x - part.first_block - own_token * blocks;
-  // Granules are coarse, so some blocks are left idle rather than have the busiest finish alone.
-  const auto first_of = [&](int index) {
-    const int granules = part.strips / GRANULE;
-    return GRANULE == 1 ? granules * index / blocks
-                        : min(granules, index * ceil_div(granules, blocks)) * GRANULE;
-  };
+  const auto first_of = [&](int index) { return part.strips / GRANULE * index / blocks * GRANULE; };
   const int first_strip = first_of(block), strips = first_of(block + 1) - first_strip;
   const int row_units = ceil_div(K, Unit::COLUMNS);
-  const auto first_unit = [&](int of_warp) { return strips * row_units * of_warp / WARPS; };
+  const auto first_unit = [&](int of_warp) { return strips / TOGETHER * row_units * of_warp / WARPS; };
   const int begin = first_unit(warp), end = first_unit(warp + 1);
 
   if constexpr (EXPERTS) {
@@ -198,30 +126,25 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   }
   const size_t first = size_t(first_strip) * row_units + begin;
   const auto unit_at = [&, units = part.units + first * Unit::BYTES](int index) {
+    if constexpr (TOGETHER > 1) {
+      const u32 turn = begin + index / TOGETHER;
+      const u32 strip = first_strip + turn / row_units * TOGETHER + index % TOGETHER;
+      return part.units + (size_t(strip) * row_units + turn % row_units) * Unit::BYTES;
+    }
     return EXPERTS ? part.units + routed_unit<Unit>(shared.choices, first + index) * Unit::BYTES
                    : units + index * Unit::BYTES;
   };
-  UnitStream<Unit, decltype(unit_at)> stream{unit_at, end - begin, memory + warp * RING_BYTES,
+  UnitStream<Unit, decltype(unit_at)> stream{unit_at, (end - begin) * TOGETHER, memory + warp * RING_BYTES,
                                              shared.landed[warp]};
-  stream.start();
+  stream.start(!STACKED);
   memory += WARPS * RING_BYTES;
-  const Slices slices = SLICES_BYTES ? Slices{memory} : staged_tile(m, 0);
-  float* strip_sums = (float*)(memory + SLICES_BYTES);
-  if constexpr (COPIED) {
-    if (threadIdx.x == 0) shared.copied.init(1), publish_shared();
-    __syncthreads();
-  }
+  const Slices slices = SELF_STAGED ? Slices{memory} : staged_tile(m, 0);
+  float* strip_sums = (float*)(memory + SELF_STAGED * PADDED_K / 32 * Slices::BYTES);
 
   SliceOutput output(m, first_strip, NEXT_SLICES ? strips : 0);
   const int token = NEXT_SLICES ? output.token : threadIdx.x / 8 % TOKENS;  // whose results it delivers
 
   await_predecessor();
-  if constexpr (COPIED) {
-    if (threadIdx.x == 0) {
-      shared.copied.arrive_expecting(SLICES_BYTES);
-      copy_bulk(memory, m.staged, SLICES_BYTES, &shared.copied, false);
-    }
-  }
   if (NEXT_SLICES) output.load_residual(m);
   float factor = STAGER == STAGE_KERNEL ? __ldcg(m.token_factors + token) : 1, squares = 0;
   if constexpr (SELF_STAGED) {
@@ -234,20 +157,17 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
       if (const int slice = first + warp / TOKENS * 32 + lane_id(); slice < K / 32)
         squares += __ldcg(m.token_factors + warp % TOKENS * (K / 32) + slice);
   }
-  if constexpr (COPIED) shared.copied.await(0);
 
-  for (int index = begin, strip = begin / row_units; index < end; strip++) {
-    float sums[1][4] = {};
-    for (const int stop = min(end, (strip + 1) * row_units); index < stop; index++) {
-      constexpr int SLICES = Unit::COLUMNS / 32;
-      const int column = index - strip * row_units;
-      const Slices unit_slices = slices.from(column * SLICES);
-      if (!SLICES_BYTES && L1_AHEAD)
-        prefetch_to_l1<SLICES * Slices::BYTES>(
-            slices.from(column + 1 < row_units ? (column + 1) * SLICES : 0).data);
-      stream.take(index - begin, [&](Unit unit) { multiply<Unit, 1>(sums, {unit}, unit_slices); });
+  for (int index = begin, stack = begin / row_units; index < end; stack++) {
+    float sums[TOGETHER][4] = {};
+    for (const int stop = min(end, (stack + 1) * row_units); index < stop; index++) {
+      const Slices unit_slices = slices.from((index - stack * row_units) * (Unit::COLUMNS / 32));
+      stream.take((index - begin) * TOGETHER,
+                  [&](const Unit(&units)[TOGETHER]) { multiply(sums, units, unit_slices); });
     }
-    put_sums(strip_sums + (strip + warp) * TOKENS * 16, sums[0]);
+#pragma unroll
+    for (int i = 0; i < TOGETHER; i++)
+      put_sums(strip_sums + ((stack + warp) * TOGETHER + i) * TOKENS * 16, sums[i]);
   }
   if (SUMS_SQUARES) squares = lane_sum(squares);
   if (SUMS_SQUARES && lane_id() == 0) shared.squares[warp] = squares;
@@ -261,12 +181,14 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
   const auto total = [&](int strip, int row, auto sum) {
 #pragma unroll
     for (int w = 0; w < WARPS; w++)
-      if (max(first_unit(w), strip * row_units) < min(first_unit(w + 1), (strip + 1) * row_units))
-        sum = sum + *(const decltype(sum)*)(strip_sums + ((strip + w) * TOKENS + token) * 16 + row);
+      if (max(first_unit(w), strip / TOGETHER * row_units) <
+          min(first_unit(w + 1), (strip / TOGETHER + 1) * row_units))
+        sum =
+            sum + *(const decltype(sum)*)(strip_sums + ((strip + w * TOGETHER) * TOKENS + token) * 16 + row);
     return sum * factor;
   };
-  if (NEXT_SLICES) return output.deliver(m, [&](int strip, int row) { return total(strip, row, float4{}); });
-  for (int i = threadIdx.x; i < strips * TOKENS * 8; i += WARPS * 32) {
+  if (NEXT_SLICES) output.deliver(m, [&](int strip, int row) { return total(strip, row, float4{}); });
+  for (int i = threadIdx.x; !NEXT_SLICES && i < strips * TOKENS * 8; i += WARPS * 32) {
     const int strip = i / (8 * TOKENS), row = (first_strip + strip) * 16 + i % 8 * 2;
     const float2 sums = total(strip, i % 8 * 2, float2{});
     if constexpr (EXPERTS)

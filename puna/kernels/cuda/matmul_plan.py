@@ -15,9 +15,6 @@ Ending = Literal["STORE", "ADD", "GATE_PAIRS", "GATE_STORED"]
 """What happens to the product; matmul.cuh has the meanings."""
 
 FEW_TOKENS = 8
-TUNE = dict(
-    l1=0, pieces=4, hand=lambda p: p.tokens > 1, copied=lambda p: p.parts[0][1] > 1000, warps=lambda p: 8
-)
 TILE_OVERHEAD = 32
 """Unpacking the weights for a tile takes about as long as multiplying them by this many more tokens."""
 MOST_SLOTS = 10
@@ -143,8 +140,6 @@ class MatmulPlan(NamedTuple):
     staged_bytes: int
     cost: float = 0
     """Comparable among MMQ plans for one product."""
-    ring_bytes: int = 0
-    """What each warp of few_tokens.cu fetches before it waits."""
 
 
 def token_tile(device: Device, tokens: int) -> int:
@@ -187,12 +182,7 @@ def plan_matmul(device: Device, product: Product) -> MatmulPlan:
 
 def wants_handing(product: Product) -> bool:
     """One token is staged as quickly within the matmul. Slices that are handed over have no padding."""
-    return (
-        product.tokens <= FEW_TOKENS
-        and not product.routed
-        and product.columns % 256 == 0
-        and TUNE["hand"](product)
-    )
+    return 1 < product.tokens <= FEW_TOKENS and not product.routed and product.columns % 256 == 0
 
 
 def can_hand_over(device: Device, product: Product) -> bool:
@@ -204,12 +194,19 @@ def can_hand_over(device: Device, product: Product) -> bool:
     return plain and even and most <= 8 and not (others or product.routed)
 
 
-def apportion(blocks: int, costs: Sequence[int], limits: Sequence[int]) -> list[int]:
-    """Blocks for each part, at least one and at most its limit, so that the busiest has least to do."""
+def apportion(blocks: int, costs: Sequence[int], limits: Sequence[int], whole: bool = False) -> list[int]:
+    """Blocks for each part, at least one and at most its limit, so that the busiest has least to do.
+
+    If `whole`, a part's work comes in as many pieces as its limit, which cannot be cut.
+    """
     shares = [1] * len(costs)
+
+    def load(i: int) -> float:
+        return costs[i] * (ceil_div(limits[i], shares[i]) / limits[i] if whole else 1 / shares[i])
+
     for _ in range(min(blocks, sum(limits)) - len(costs)):
         open_parts = (i for i, share in enumerate(shares) if share < limits[i])
-        shares[max(open_parts, key=lambda i: costs[i] / shares[i])] += 1
+        shares[max(open_parts, key=load)] += 1
     return shares
 
 
@@ -234,18 +231,21 @@ def split_stream(tiles: int, turns: int, blocks: int, transfer_cost: float) -> S
 
 def _plan_few_tokens(device: Device, product: Product, tokens: int) -> MatmulPlan:
     copies = product.tokens // tokens  # of the whole matmul: with experts, one for each token
-    grids = any(format.table and format.byte_count(256) < 128 for format, _ in product.parts)
-    warps = (
-        16 if grids and tokens <= 2 else TUNE["warps"](product)
-    )  # more of them hide the latency of looking up a grid
     budget = device.shared_budget(2)
     rings = device.arch >= 90 and budget >= 64 * KIB  # then the other half of an SM is the next kernel's
-
+    formats = [format for format, _ in product.parts]
     granules = [count * product.stacked // product.granule for _, count in product.parts]
-    costs = [count * format.byte_count(256) for format, count in product.parts]
-    shares = apportion(device.sm_count * (1 if rings else 2) // copies, costs, granules)
-    strip_bytes = tokens * 16 * 4
+    costs = [count * format.byte_count(16 * product.columns) for format, count in product.parts]
+
+    # More warps hide the latency of looking up a grid, or of the slices where the rings start with all the weights.
+    grids = any(format.table and format.byte_count(256) < 128 for format in formats)
+    small = rings and sum(costs) <= budget * device.sm_count and product.handed and not product.next_slices
+    warps = 16 if (grids if tokens <= 2 else small) else 8
+    if tokens > 2:  # applying the scales then counts, and some formats have twice as many
+        costs = [cost * (4 if format.group == 16 else 3) for cost, format in zip(costs, formats, strict=True)]
+    shares = apportion(device.sm_count * (1 if rings else 2) // copies, costs, granules, whole=True)
     # So that the sums leave room for the rest, a tall matrix takes several rounds of blocks.
+    strip_bytes = tokens * 16 * 4
     most = (budget // 3 // strip_bytes - warps) // product.granule
     shares = [round_up(ceil_div(count, most), share) for share, count in zip(shares, granules, strict=True)]
     shared = (max(map(ceil_div, granules, shares)) * product.granule + warps) * strip_bytes
@@ -254,29 +254,24 @@ def _plan_few_tokens(device: Device, product: Product, tokens: int) -> MatmulPla
 
     # Every block staging the activations for itself saves a launch, until that takes longer than one.
     staged_bytes = product.slices_bytes(tokens, product.side_by_side * product.segment)
-    worthwhile = staged_bytes <= min(
-        budget - shared, budget * (0.8 if not rings else 0.4 if tokens <= 4 else 0.25)
+    room = min(budget - shared, budget * (0.8 if not rings else 0.4 if tokens <= 4 else 0.25))
+    stager = (
+        "PREDECESSOR"
+        if product.handed
+        else "SELF"
+        if staged_bytes <= room or product.routed
+        else "STAGE_KERNEL"
     )
-    stager = "PREDECESSOR" if product.handed else "SELF" if worthwhile or product.routed else "STAGE_KERNEL"
-    least_ring = max(unit_bytes(format) for format, _ in product.parts)
-    copied = (
-        rings
-        and stager != "SELF"
-        and shared + staged_bytes + 2 * warps * least_ring <= budget
-        and TUNE["copied"](product)
-    )
-    shared += staged_bytes * (copied or stager == "SELF")
-    ring_bytes = (budget - shared) // warps // 128 * 128 * rings
-    ring_bytes *= ring_bytes >= least_ring
+    shared += staged_bytes * (stager == "SELF")
+    # Two strips at once need a ring that keeps fetching meanwhile.
+    unit = max(map(unit_bytes, formats))
+    pairs = rings and product.granule > 1 and shared + warps * (strip_bytes + 4 * unit + 128) <= budget
+    shared += pairs * warps * strip_bytes
+    ring_bytes = (budget - shared) // warps // 128 * 128
+    ring_bytes *= rings and ring_bytes >= unit
     shared += warps * ring_bytes
 
-    defines = {
-        "WARPS": warps,
-        "RING_BYTES": ring_bytes,
-        "COPIED": copied,
-        "L1_AHEAD": TUNE["l1"],
-        "GRANULE": product.granule,
-    }
+    defines = {"WARPS": warps, "RING_BYTES": ring_bytes, "GRANULE": product.granule, "TOGETHER": 1 + pairs}
     program = product.program(
         "few_tokens.cu", device, tokens, STAGER=stager, STAGE_BLOCKS=product.stage_blocks, **defines
     )
@@ -285,7 +280,7 @@ def _plan_few_tokens(device: Device, product: Product, tokens: int) -> MatmulPla
     stagers = max(tokens * product.stage_blocks, device.lockstep_blocks)
     stage = Kernel(program, "stage", (stagers, 1, 1), 256, shared * rings)
     plan = Plan((stage, matmul) if stager == "STAGE_KERNEL" else (matmul,), 0, 0)
-    return MatmulPlan(plan, tuple(map(Share, shares)), staged_bytes, ring_bytes=ring_bytes)
+    return MatmulPlan(plan, tuple(map(Share, shares)), staged_bytes)
 
 
 def _plan_mma(device: Device, product: Product, tile: int) -> MatmulPlan:
