@@ -23,7 +23,7 @@ FEATURES = {"window": 100, "softcap": 30.0, "slopes": (1.0,) * 8, "sinks": (0.0,
 
 
 def assert_compiles(device, program):
-    if device.arch >= 100 and compiler._toolchain()[0][0] < 13:
+    if device.arch >= 100 and compiler._nvrtc_version()[0] < 13:
         pytest.skip("Blackwell needs CUDA 13")
     assert compiler.compile_program(program, device.arch).startswith(b"\x7fELF")
 
@@ -78,6 +78,6 @@ def test_each_cache_type(name, device):
 
 
 def test_blackwell_is_refused_by_cuda_12(monkeypatch):
-    monkeypatch.setattr(compiler, "_toolchain", lambda: ([12, 9], ""))
+    monkeypatch.setattr(compiler, "_nvrtc_version", lambda: [12, 9])
     with pytest.raises(PunaError, match="Blackwell GPU needs CUDA 13"):
         compiler.compile_program(Program.of("select.cu", KNOWN_DEVICES["RTX 5090"]), 120)

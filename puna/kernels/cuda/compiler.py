@@ -1,6 +1,7 @@
 """Compiling `.cu` sources to cubins with NVRTC. This needs no GPU."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -17,7 +18,7 @@ SOURCES = Path(__file__).parent
 
 def compile_program(program: Program, arch: int, announce: Callable[[], None] = lambda: None) -> bytes:
     """The cubin for compute capability `arch`. `announce` is called if it is not in the cache."""
-    version, sources = _toolchain()
+    version = _nvrtc_version()
     if arch >= 100 and version[0] < 13:  # which crashes on these kernels
         raise PunaError("a Blackwell GPU needs CUDA 13: update the driver and install puna[cuda]")
     options = [
@@ -32,18 +33,24 @@ def compile_program(program: Program, arch: int, announce: Callable[[], None] = 
         announce()
         return _run_nvrtc(program.source, options)
 
-    return cached_build("cuda", repr((program.source, options, (version, sources))), build)
+    return cached_build("cuda", repr((program.source, options, version, _digest(program.source))), build)
 
 
 @cache
-def _toolchain() -> tuple[list[int], str]:
-    """All that a cubin depends on besides its options."""
+def _nvrtc_version() -> list[int]:
     try:
         _, *version = nvrtc.nvrtcVersion()
     except RuntimeError as error:
         raise PunaError("NVRTC is missing: install puna with the extra [cuda] or [cuda12]") from error
-    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.cu*")))
-    return version, hashlib.sha256(sources).hexdigest()
+    return version
+
+
+@cache
+def _digest(name: str) -> str:
+    """Of a source and all that it includes."""
+    text = (SOURCES / name).read_text("utf-8")
+    included = "".join(map(_digest, re.findall(r'#include "(.+)"', text)))
+    return hashlib.sha256((text + included).encode()).hexdigest()
 
 
 def _run_nvrtc(source: str, options: list[str]) -> bytes:

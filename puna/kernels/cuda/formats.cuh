@@ -34,6 +34,10 @@ constexpr float WHOLE_NUMBERS = 3 << 22;
 inline float small_float(int value) {
   return __int_as_float(__float_as_int(WHOLE_NUMBERS) + value) - WHOLE_NUMBERS;
 }
+// Exact if `factor` has as few bits as an f16.
+inline float times_small(float factor, int value) {
+  return fmaf(__int_as_float(__float_as_int(WHOLE_NUMBERS) + value), factor, -WHOLE_NUMBERS * factor);
+}
 inline u32 bit_field(u32 word, u32 index, int width) { return word >> index * width & (1 << width) - 1; }
 // Byte i % RUN holds codes i, i + RUN, ... from its lowest bits up; further codes go to the next RUN bytes.
 template <int WIDTH, int RUN>
@@ -84,8 +88,8 @@ struct Q2_K : Plain {
   static constexpr int CODES_AT = 16;
   static u32 code(const u8* codes, int i) { return strided_code<2, 32>(codes, i); }
   static Scale scale(const u8* header, u32 group) {
-    return {half_at(header + 16) * small_float(header[group] & 15),
-            half_at(header + 18) * small_float(header[group] >> 4)};
+    return {times_small(half_at(header + 16), header[group] & 15),
+            times_small(half_at(header + 18), header[group] >> 4)};
   }
 };
 
@@ -96,7 +100,7 @@ struct Q3_K : Plain {
   }
   static Scale scale(const u8* header, u32 group) {
     const int factor = strided_code<4, 8>(header, group) | strided_code<2, 4>(header + 8, group) << 4;
-    return {half_at(header + 12) * small_float(factor - 32), 0};
+    return {times_small(half_at(header + 12), factor - 32), 0};
   }
 };
 
@@ -128,7 +132,7 @@ struct Q6_K : Plain {
     return strided_code<4, 64>(codes, i) | strided_code<2, 32>(codes + 128, i) << 4;
   }
   static Scale scale(const u8* header, u32 group) {
-    return {half_at(header + 16) * small_float((signed char)header[group]), 0};
+    return {times_small(half_at(header + 16), (signed char)header[group]), 0};
   }
 };
 
