@@ -38,7 +38,28 @@ from tests.models.files import PROSE, sentencepiece_tokenizer
 from tests.models.test_checkpoint_vocabulary import sentencepiece_model
 from tests.tiny_model import all_logits, runner_for
 
-INTEGERS = (0, 1, 2, 3, 6, 16, 20, 33, 48, 64, 96, 255, 513, 1024, 2**16, 2**24, 2**31 - 1, 2**32, 2**63 - 1, -1)
+INTEGERS = (
+    0,
+    1,
+    2,
+    3,
+    6,
+    16,
+    20,
+    33,
+    48,
+    64,
+    96,
+    255,
+    513,
+    1024,
+    2**16,
+    2**24,
+    2**31 - 1,
+    2**32,
+    2**63 - 1,
+    -1,
+)
 REALS = (0.0, -1.0, 0.5, -10.0, 1e-45, 1e-30, 1.0000001, 3e38, 1e300, np.inf, np.nan)
 TEXTS = ("", "\x1b[2J\n", "\udc80", "yarn", "longrope", "llama", "gemma4", "gpt2", "F32", "U8", "hqq", "fp8")
 OPTIONAL_KEYS = (
@@ -54,7 +75,9 @@ def overwritten(content, random, reach=None):
     """Cut short, or with a number written over some of its first `reach` bytes."""
     at, size = random.randrange(reach or len(content)), random.choice((0, 1, 1, 4, 8))
     number = random.choice(INTEGERS) if size > 1 else random.randrange(256)
-    return content[:at] + (size and (number % 256**size).to_bytes(size, "little") + content[at + size :] or b"")
+    return content[:at] + (
+        size and (number % 256**size).to_bytes(size, "little") + content[at + size :] or b""
+    )
 
 
 def other_value(value, random):

@@ -1,17 +1,14 @@
 """The options that several commands share, and the reading of a prompt."""
 
-import io
 import os
 import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar
 
 from puna.commands.flags import flag
 from puna.errors import PunaError
-
-STDIN = Path("-")
+from puna.text_file import decoded, read_text
 
 _ESCAPE = re.compile(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""")
 
@@ -38,26 +35,14 @@ def read_prompt(
     """
     if sum(given is not None for given in (prompt, file, binary_file)) > 1:
         raise PunaError("give the prompt once: with -p, -f or -bf")
-    path = file or binary_file
-    where = "the prompt" if path is None else "standard input" if path == STDIN else str(path)
-    try:
-        if path is not None:
-            content = sys.stdin.buffer.read() if path == STDIN else path.read_bytes()
-            if binary_file:
-                return content.decode()
-            return io.StringIO(content.decode("utf-8-sig"), newline=None).read().removesuffix("\n")
-        if prompt is not None:
-            content = os.fsencode(prompt)
-            return (_ESCAPE.sub(_unescape, content) if escape else content).decode()
-    except OSError as error:
-        raise PunaError(f"{where}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        byte = error.object[error.start]
-        raise PunaError(
-            f"{where}: line {line} is not UTF-8 text (byte 0x{byte:02X}); convert it to UTF-8"
-        ) from error
-    return None
+    if binary_file is not None:
+        return read_text(binary_file, exact=True)
+    if file is not None:
+        return read_text(file).removesuffix("\n")
+    if prompt is None:
+        return None
+    content = os.fsencode(prompt)
+    return decoded(_ESCAPE.sub(_unescape, content) if escape else content, "the prompt")
 
 
 def _unescape(match: re.Match[bytes]) -> bytes:

@@ -12,6 +12,7 @@ from puna.commands.flags import flag
 from puna.commands.replies import Replier
 from puna.commands.sampling_flags import AnswerFlags, SamplingFlags
 from puna.errors import PunaError
+from puna.text_file import STDIN
 
 if TYPE_CHECKING:
     from puna import Message
@@ -72,7 +73,7 @@ def run(
     text, opening = prompt.read(), prompt.opening()
     interactive = prompt.wants_chat(text)
     if text is None and sys.stdin is not None and not sys.stdin.isatty():
-        text = options.read_prompt(None, options.STDIN) or None
+        text = options.read_prompt(None, STDIN) or None
     if text is None and not interactive:
         raise PunaError('give a prompt: puna run -p "Your question", or -f FILE, or on standard input')
     settings, stops, constraint = sampling.sampling(), answer.stops(prompt.escape), answer.constraint()

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from puna.commands.options import read_prompt
 from puna.errors import PunaError
 from puna.models.chat import Message
 from puna.storage import replacing
+from puna.text_file import read_text
 
 
 class ChatFile:
@@ -47,7 +47,7 @@ def _read(path: Path) -> list[Message]:
     if not os.path.isfile(path):
         raise PunaError(f"{path}: {'not a file' if os.path.exists(path) else 'no such file'}")
     try:
-        messages = json.loads(read_prompt(None, path.absolute()) or "")
+        messages = json.loads(read_text(path.absolute()))
         json.dumps(messages, ensure_ascii=False).encode()  # JSON can spell half a surrogate pair
     except (ValueError, RecursionError) as error:
         raise PunaError(f"{path}: not a saved chat: {error}") from None

@@ -7,6 +7,7 @@ from typing import Annotated
 from puna.commands import loading, options, terminal
 from puna.commands.flags import flag
 from puna.errors import PunaError
+from puna.text_file import STDIN
 
 
 def tokenize(
@@ -29,7 +30,7 @@ def tokenize(
 
     if stdin and prompt.binary_file:
         raise PunaError("give the prompt once: with -bf or --stdin")
-    text = (replace(prompt, binary_file=options.STDIN) if stdin else prompt).read()
+    text = (replace(prompt, binary_file=STDIN) if stdin else prompt).read()
     if text is None:
         raise PunaError("give a text with -p, -f, -bf or --stdin")
     tokenizer = Tokenizer(model.open())

@@ -13,7 +13,7 @@ from puna.models.architectures.config import start_draft
 from puna.models.architectures.family import Draft, Family
 from puna.models.checkpoint_vocabulary import vocabulary_metadata
 from puna.models.rearranging import half_of, paired, reordered, stacked
-from puna.models.safetensors_file import read_json, read_safetensors, weight_names
+from puna.models.safetensors_file import read_json, read_stored
 from puna.models.scaled_checkpoint import logical_tensors, quantization
 from puna.models.source import Fields, ModelSource, Value
 
@@ -48,10 +48,7 @@ def read_checkpoint(folder: Path, name: str) -> ModelSource:
     config = read_config(folder)
     family = _BY_MODEL_TYPE[config.text("model_type")]
     draft = start_draft(config, family)
-    stored: dict[str, Tensor] = {}
-    for file in weight_names(folder):
-        stored |= read_safetensors(folder / file)
-    spellings = _rename(ModelSource(folder, {}, logical_tensors(config, stored)), family, draft)
+    spellings = _rename(ModelSource(folder, {}, logical_tensors(config, read_stored(folder))), family, draft)
     family.convert(draft)
     if "ffn_gate_up_exps" not in family.traits.fused:
         for block, both in draft.take("ffn_gate_up_exps.weight"):

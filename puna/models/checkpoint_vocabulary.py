@@ -16,6 +16,7 @@ from puna.models.safetensors_file import read_json
 from puna.models.sentencepiece_file import read_sentencepiece
 from puna.models.source import Fields, ModelSource, Value
 from puna.models.tokenizer import END_SPELLINGS, GEMMA_MARKS, Kind, Tokenizer, check_text
+from puna.text_file import read_text
 
 # GGUF only names the rules that tokenizer.json spells out. A name fits if it treats this text as they do.
 _PROBE = (
@@ -196,11 +197,8 @@ def _sampling_defaults(generation: Fields) -> dict[str, Value]:
 
 
 def _chat_template(folder: Path, settings: dict[str, Any]) -> str:
-    if (path := folder / "chat_template.jinja").exists():
-        try:
-            return path.read_text("utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise PunaError(f"{path}: {error}") from error
+    if (path := folder / "chat_template.jinja").is_file():
+        return read_text(path)
     template: Any = settings.get("chat_template")
     template = template or read_json(folder / "chat_template.json", required=False).get("chat_template")
     for entry in template if isinstance(template, list) else []:

@@ -17,6 +17,7 @@ from puna.models.source import ModelSource, Value
 # 800,000 strings and a few thousand tensors.
 MAX_HEADER_BYTES = 64 << 20
 MAX_STRINGS = 2_000_000
+MAX_STRING_BYTES = 32 << 20
 MAX_ENTRIES = 65_536
 
 STRING, ARRAY = 8, 9
@@ -184,13 +185,17 @@ class _Header:
         if self._strings_left < 0:
             raise self.damaged(f"it claims more than the limit of {MAX_STRINGS} strings")
         strings: list[str] = []
+        singly = 100
         while len(strings) < count:
-            strings += self._short_strings(count - len(strings))
-            strings += [self._string() for _ in range(min(count - len(strings), 100))]
+            strings += (bulk := self._short_strings(count - len(strings)))
+            singly = 100 if len(bulk) > 1000 else 2 * singly  # trying in vain costs more than it saves
+            strings += [self._string() for _ in range(min(count - len(strings), singly))]
         return strings
 
     def _string(self) -> str:
-        return self._take(self._integer(8)).decode("utf-8", "surrogateescape")
+        if (size := self._integer(8)) > MAX_STRING_BYTES:
+            raise self.damaged(f"it claims a string of {size} bytes, and the limit is {MAX_STRING_BYTES}")
+        return self._take(size).decode("utf-8", "surrogateescape")
 
     def _short_strings(self, most: int) -> list[str]:
         """The next strings of 1 to 255 bytes without a zero, in bulk, since start-up waits for vocabularies.

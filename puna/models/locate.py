@@ -55,15 +55,12 @@ def open_to_inspect(path: Path | None, repo: str | None, *, offline: bool) -> tu
         return read_gguf(_converted(found, name, tag, progress=True)), None
 
     from puna.models.checkpoint import read_checkpoint
-    from puna.models.safetensors_file import read_json, read_safetensors, weight_names
+    from puna.models.safetensors_file import read_json, read_stored
 
     try:
         return read_checkpoint(found, name), None
     except PunaError as error:
-        stored = {
-            n: tensor for file in weight_names(found) for n, tensor in read_safetensors(found / file).items()
-        }
-        return ModelSource(found, read_json(found / "config.json"), stored), str(error)
+        return ModelSource(found, read_json(found / "config.json"), read_stored(found)), str(error)
 
 
 def _find(path: Path | None, repo: str | None, offline: bool, progress: bool) -> tuple[Path, str, str | None]:

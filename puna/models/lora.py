@@ -18,6 +18,8 @@ from puna.models.vectors import floats
 Lora = str | os.PathLike[str] | tuple[str | os.PathLike[str], float]
 """An adapter's file, with a scale if that is not 1."""
 
+MAX_RANK = 4096
+
 _NOT_MATMULS = re.compile(r"position_embd|per_layer_token_embd|ssm_conv1d")
 
 
@@ -63,6 +65,8 @@ def _terms(
                 f"adapting {name} is not supported in {architecture.name}; merge the adapter first"
             )
         rank = adapter.tensors.get(f"{name}.lora_b", base.tensors[name]).shape[-1]
+        if rank > MAX_RANK and f"{name}.lora_b" in adapter.tensors:
+            raise adapter.error(f"the term for {name} has rank {rank}, and the limit is {MAX_RANK}")
         # An embedding's first half has a row for each token.
         shapes = (
             ((shape[1], rank), (shape[0], rank))

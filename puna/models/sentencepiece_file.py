@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from puna.errors import PunaError
+from puna.models.mapped import map_file
+
+MAX_BYTES = 16 << 20
 
 # The numbers of the fields: of the file, of a piece, of the trainer's settings and of the normalizer's.
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
@@ -24,8 +27,10 @@ class Piece(NamedTuple):
 
 def read_sentencepiece(path: Path) -> tuple[list[Piece], bool]:
     """The pieces, and whether a space goes before the text."""
+    if len(content := map_file(path)) > MAX_BYTES:
+        raise PunaError(f"{path}: not a SentencePiece model, which has at most {MAX_BYTES >> 20} MiB")
     try:
-        entries = list(_fields(path.read_bytes()))
+        entries = list(_fields(content[:]))
         pieces = [
             Piece(p[_SPELLING].decode(), struct.unpack("<f", p.get(_SCORE, bytes(4)))[0], p.get(_KIND, 1) & 7)
             for p in (dict(_fields(value)) for number, value in entries if number == _PIECE)
@@ -56,6 +61,8 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
 
     while at < len(message):
         number, wire_type = divmod(varint(), 8)
+        if not number:  # as in the zeros of an unfinished download
+            raise ValueError
         if wire_type == 0:
             yield number, varint()
             continue

@@ -44,13 +44,19 @@ class Fields:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not abs(value) <= _F32_MAX:
+        if not _is_number(value):
             raise self._misfit(key, "a finite number that f32 can hold", value)
         return float(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
         if (value := self.number(key, default)) <= 0:
             raise self._misfit(key, "positive", value)
+        return value
+
+    def factor(self, key: str, default: float | None = None) -> float:
+        """A scale or a cap, which kernels may multiply by others or invert. 0 says that there is none."""
+        if (value := self.number(key, default)) and not 1e-9 <= value <= 1e9:
+            raise self._misfit(key, "0, or from 1e-9 to 1e9", value)
         return value
 
     def section(self, key: str) -> "Fields":
@@ -80,19 +86,21 @@ class Fields:
 
     def numbers(self, key: str, count: int) -> NDArray[Any]:
         value = self._get(key, None)
-        if isinstance(value, list) and all(type(item) in (int, float) for item in value):  # from JSON
+        if isinstance(value, list) and all(map(_is_number, value)):  # from JSON
             value = np.array(value, np.float64)
         if not isinstance(value, np.ndarray) or value.shape != (count,):
             raise self.error(f"{self.prefix}{key} should be a list of {count} numbers")
         return value
 
-    def integers(self, key: str, count: int, default: int | None = None, *, low: int = 0) -> list[int]:
+    def integers(
+        self, key: str, count: int, default: int | None = None, *, low: int = 0, high: int = 2**31 - 1
+    ) -> list[int]:
         """From a list of `count` whole numbers or flags, or from one number that stands for all."""
         if not self.is_list(key):
-            return [self.integer(key, default, low=low)] * count
+            return [self.integer(key, default, low=low, high=high)] * count
         values = self.numbers(key, count)
-        if values.dtype.kind not in "biu" or values.min() < low:
-            raise self._misfit(key, f"whole numbers of at least {low}", values)
+        if values.dtype.kind not in "biu" or values.min() < low or values.max() > high:
+            raise self._misfit(key, f"whole numbers from {low} to {high}", values)
         return [int(value) for value in values]
 
     def _get(self, key: str, default: Value | None) -> Any:
@@ -103,6 +111,10 @@ class Fields:
     def _misfit(self, key: str, expected: str, value: object) -> PunaError:
         shown = value.tolist() if isinstance(value, np.ndarray) else value
         return self.error(f"{self.prefix}{key} should be {expected}, not {reprlib.repr(shown)}")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= _F32_MAX
 
 
 class LowRank(NamedTuple):

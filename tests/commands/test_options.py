@@ -2,8 +2,9 @@ import io
 
 import pytest
 
-from puna.commands.options import STDIN, read_prompt
+from puna.commands.options import read_prompt
 from puna.errors import PunaError
+from puna.text_file import STDIN
 
 TEXT = "Hé\n\nC:\\new\\table"
 

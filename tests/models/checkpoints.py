@@ -142,6 +142,10 @@ CONFIGS = {
         top_k_experts=3,
         moe_intermediate_size=EXPERT_WIDTH,
     ),
+    "gemma4-unified": _multimodal(
+        "gemma4_unified",
+        _text("gemma4_unified_text", **_GEMMA4, attention_k_eq_v=True, num_global_key_value_heads=1),
+    ),
     "gpt2": {
         "model_type": "gpt2",
         "n_embd": WIDTH,
@@ -280,7 +284,7 @@ def _shapes(config):
     shapes = {"embed_tokens.weight": (VOCABULARY, WIDTH), "norm.weight": (WIDTH,)}
     norms = ["input_layernorm", "post_attention_layernorm"]
     norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"] * family.startswith("gemma")
-    extra = {"layer_scalar": (1,)} if family == "gemma4_text" else {}
+    extra = {"layer_scalar": (1,)} if family.startswith("gemma4") else {}
     if inputs:
         shapes["embed_tokens_per_layer.weight"] = (VOCABULARY, count * inputs)
         shapes["per_layer_model_projection.weight"] = (count * inputs, WIDTH)
@@ -307,7 +311,7 @@ def _values(family, name, shape):
         return random.normal(2 * name.endswith("sinks"), 0.5, shape)
     if len(shape) == 1:
         offset = family.startswith(("gemma2", "gemma3", "qwen3_5")) and "linear_attn" not in name
-        unscaled = family == "gemma4_text" and "k_norm" in name  # its scores are not divided
+        unscaled = family.startswith("gemma4") and "k_norm" in name  # its scores are not divided
         return random.uniform(0.6, 1.7, shape) * (0.2 if unscaled else 1) - offset
     gain = 3 if family == "gpt_oss" and name.endswith("gate_up_proj") else 1  # to reach the clamp
     gain *= 0.03 if family == "gpt_oss" and name.endswith("down_proj") else 1

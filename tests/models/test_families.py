@@ -219,6 +219,7 @@ def test_mxfp4_experts_keep_their_values(tmp_path):
     [
         ("gemma3", "vision_tower.vision_model.post_layernorm.weight"),
         ("gemma4-shared-inputs", "model.embed_audio.embedding_projection.weight"),
+        ("gemma4-unified", "model.vision_embedder.patch_dense.weight"),
         ("mistral3", "multi_modal_projector.norm.weight"),
         ("qwen35", "model.visual.merger.norm.weight"),
         ("qwen35", "mtp.layers.0.input_layernorm.weight"),

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from puna.kernels.formats import Tensor
 from puna.models.architectures import rotary
 from puna.models.architectures.family import Draft, Family
-from puna.models.architectures.settings import MAX_LAYERS
+from puna.models.architectures.settings import MAX_CONTEXT, MAX_HEADS, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH
 from puna.models.rearranging import of_floats
 from puna.models.source import Fields, Value
 
@@ -23,18 +23,19 @@ _SIZES = {
 
 def start_draft(config: Fields, family: Family) -> Draft:
     """The only tensors in it are RoPE's."""
-    width, heads = config.integer("hidden_size", low=1), config.integer("num_attention_heads", low=1)
+    width = config.integer("hidden_size", low=1, high=MAX_WIDTH)
+    heads = config.integer("num_attention_heads", low=1, high=MAX_HEADS)
     size, traits = config.integer("head_dim", width // heads, low=2, high=512), family.traits
     metadata: dict[str, Value] = {
         "block_count": config.integer("num_hidden_layers", low=1, high=MAX_LAYERS),
-        "context_length": config.integer("max_position_embeddings", low=1),
+        "context_length": config.integer("max_position_embeddings", low=1, high=MAX_CONTEXT),
         "embedding_length": width,
         "attention.head_count": heads,
         "attention.head_count_kv": config.integer("num_key_value_heads", heads, low=1),
         "attention.key_length": size,
         "attention.value_length": size,
         traits.epsilon_key: config.number("rms_norm_eps", 1e-6),
-        "vocab_size": config.integer("vocab_size", low=1),
+        "vocab_size": config.integer("vocab_size", low=1, high=MAX_VOCABULARY),
         **{key: config.integer(name) for key, name in _SIZES.items() if config.integer(name, 0)},
     }
     if experts := config.integer("num_local_experts", config.integer("num_experts", 0)):

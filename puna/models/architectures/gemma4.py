@@ -9,6 +9,7 @@ from puna.models.architectures.architecture import Architecture
 from puna.models.architectures.config import layer_types, rope_metadata
 from puna.models.architectures.family import Draft, Family
 from puna.models.architectures.gemma import GEMMA3
+from puna.models.architectures.settings import widths
 from puna.models.source import Fields, ModelSource
 
 
@@ -27,7 +28,7 @@ def refine(model: ModelSource, architecture: Architecture) -> Architecture:
         layers=tuple(layers),
         absorbed=frozenset(unused),
         embedding_scale=architecture.width**0.5,
-        input_width=model.integer("embedding_length_per_layer_input", 0),
+        input_width=widths(model, "embedding_length_per_layer_input", 1, low=0, high=4096)[0],
     )
 
 

@@ -13,9 +13,9 @@ def refine(model: ModelSource, architecture: Architecture) -> Architecture:
         architecture = architecture.changed(lambda _, mixer: rotary.unturned(mixer))
     return replace(
         architecture,
-        embedding_scale=model.number("embedding_scale", 0.0) or 1,
-        residual_scale=model.number("residual_scale", 0.0) or 1,
-        logit_scale=1 / (model.number("logit_scale") or 1),
+        embedding_scale=model.factor("embedding_scale", 0.0) or 1,
+        residual_scale=model.factor("residual_scale", 0.0) or 1,
+        logit_scale=1 / (model.factor("logit_scale") or 1),
     )
 
 

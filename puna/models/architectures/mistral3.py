@@ -10,7 +10,7 @@ from puna.models.source import ModelSource
 
 
 def refine(model: ModelSource, architecture: Architecture) -> Architecture:
-    sharpening, period = model.number("attention.temperature_scale", 0.0), rotary.original_context(model)
+    sharpening, period = model.factor("attention.temperature_scale", 0.0), rotary.original_context(model)
     return architecture.changed(
         lambda _, mixer: replace(mixer, sharpening=sharpening, sharpening_period=period)
     )

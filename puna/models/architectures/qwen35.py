@@ -10,13 +10,16 @@ from puna.kernels.formats import Tensor
 from puna.models.architectures.architecture import Architecture, Recurrence, Traits
 from puna.models.architectures.config import layer_types, rope_settings
 from puna.models.architectures.family import Draft, Family
+from puna.models.architectures.settings import MAX_HEADS, MAX_WIDTH
 from puna.models.rearranging import computed, reordered
 from puna.models.source import ModelSource
 
 
 def refine(model: ModelSource, architecture: Architecture) -> Architecture:
-    key_heads, heads = model.integer("ssm.group_count", low=1), model.integer("ssm.time_step_rank", low=1)
-    key_size, width = model.integer("ssm.state_size"), model.integer("ssm.inner_size", low=1)
+    key_heads, heads = (
+        model.integer(f"ssm.{key}", low=1, high=MAX_HEADS) for key in ("group_count", "time_step_rank")
+    )
+    key_size, width = model.integer("ssm.state_size"), model.integer("ssm.inner_size", low=1, high=MAX_WIDTH)
     if key_size not in (32, 64, 128) or width % (32 * heads) or heads % key_heads:
         raise model.error(
             f"a delta net with {key_heads} key heads of {key_size}, "
@@ -51,7 +54,7 @@ def convert(draft: Draft) -> None:
             "ssm.inner_size": heads * size,
             "full_attention_interval": period,
             "attention.recurrent_layers": layer_types(config, "linear_attention", period),
-            "rope.dimension_sections": np.array([*sections, 0], np.int32),
+            "rope.dimension_sections": np.clip([*sections, 0], 0, 256).astype(np.int32),
         }
     )
 

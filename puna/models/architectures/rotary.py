@@ -25,18 +25,18 @@ def rotation(
     if scaling not in ("none", "linear", "yarn", "longrope"):
         raise model.error(f"RoPE scaling {scaling!r} is not supported; puna has linear, YaRN and LongRoPE")
     # Older files call the factor scale_linear. Zero means that there is none.
-    factor = model.number("rope.scaling.factor", model.number("rope.scale_linear", 0.0)) or 1.0
+    factor = model.factor("rope.scaling.factor", model.factor("rope.scale_linear", 0.0)) or 1.0
     if scaling == "none" or not scaled:
         factor = 1.0
     divisors = _divisors(model, dimensions // 2) if scaled else np.ones(1)
-    if not (base > 1 and factor > 0 and (divisors > 0).all()):
+    if not (base > 1 and (divisors > 1e-9).all()):
         raise model.error(f"{model.prefix}rope.freq_base should be above 1, and RoPE's factors positive")
     frequencies = base ** (-np.arange(0, dimensions, 2) / dimensions) / divisors
     frequencies[frequencies < 1e-25] = 0  # a divisor of 1e30 marks a pair that stands still
-    amplitude = model.number("rope.scaling.attn_factor", 1.0)
+    amplitude = model.factor("rope.scaling.attn_factor", 1.0) or 1.0
     if scaling != "yarn" or not scaled:
         return frequencies / factor, amplitude
-    damping = yarn_amplitude(factor, model.number("rope.scaling.yarn_log_multiplier", 0.0))
+    damping = yarn_amplitude(factor, model.factor("rope.scaling.yarn_log_multiplier", 0.0))
     slowed = _yarn_shares(model, dimensions, base)
     return frequencies * (1 - slowed + slowed / factor), amplitude * yarn_amplitude(factor) / damping
 
@@ -67,7 +67,7 @@ def _yarn_shares(model: ModelSource, dimensions: int, base: float) -> NDArray[np
     """From 0 for pairs that turn often within the original context, to 1 for those that turn seldom."""
 
     def pair_with(key: str, default: float) -> float:
-        turns = model.positive(f"rope.scaling.{key}", default)
+        turns = model.factor(f"rope.scaling.{key}", default) or default
         return dimensions / 2 * log(original_context(model) / (2 * pi * turns), base)
 
     first, last = pair_with("yarn_beta_fast", 32), pair_with("yarn_beta_slow", 1)

@@ -5,7 +5,11 @@ from puna.models.architectures import rotary
 from puna.models.architectures.architecture import Architecture, Layer, Mixture, Traits
 from puna.models.source import ModelSource
 
-MAX_LAYERS = 1024
+# docs/limits.md sets these beside what real models need. Kernels count in 32 bits.
+MAX_LAYERS = MAX_HEADS = 1024
+MAX_WIDTH, MAX_FFN_WIDTH = 1 << 16, 1 << 18
+MAX_VOCABULARY = 1 << 20
+MAX_CONTEXT = 1 << 24
 
 
 def read_settings(model: ModelSource, traits: Traits, vocabulary: int) -> Architecture:
@@ -16,17 +20,21 @@ def read_settings(model: ModelSource, traits: Traits, vocabulary: int) -> Archit
     drafting = tuple(f"blk.{index}." for index in range(count, blocks))
     if not model.flag("attention.causal", True):
         raise model.error("a model whose attention is not causal gives embeddings, and cannot generate")
-    width = model.integer("embedding_length", low=1)
-    heads = model.integers("attention.head_count", blocks, low=1)
+    if vocabulary > MAX_VOCABULARY:
+        raise model.error(f"the vocabulary has {vocabulary} tokens, and the limit is {MAX_VOCABULARY}")
+    if not 0 <= (epsilon := model.number(traits.epsilon_key)) <= 1:
+        raise model.error(f"{model.prefix}{traits.epsilon_key} should be from 0 to 1, not {epsilon:g}")
+    [width] = widths(model, "embedding_length", 1, high=MAX_WIDTH)
+    heads = model.integers("attention.head_count", blocks, low=1, high=MAX_HEADS)
     kv_heads = model.integers("attention.head_count_kv", blocks, heads[0], low=1)
-    mixture = _mixture(model) if traits.experts and model.integer("expert_count", 0) else None
+    mixture = _mixture(model, width) if traits.experts and model.integer("expert_count", 0) else None
     if mixture and not traits.post_norms:
-        ffn_widths = model.integers("expert_shared_feed_forward_length", blocks, 0)
+        ffn_widths = widths(model, "expert_shared_feed_forward_length", blocks, low=0)
     else:
-        ffn_widths = model.integers("feed_forward_length", blocks, low=1)
+        ffn_widths = widths(model, "feed_forward_length", blocks)
 
     kinds = list(zip(heads, kv_heads, _windows(model, traits, blocks), strict=True))[:count]
-    attentions = {kind: _attention(model, traits, *kind) for kind in dict.fromkeys(kinds)}
+    attentions = {kind: _attention(model, traits, width, *kind) for kind in dict.fromkeys(kinds)}
     layers = []
     for index, kind in enumerate(kinds):
         attention, rotated = attentions[kind]
@@ -38,19 +46,27 @@ def read_settings(model: ModelSource, traits: Traits, vocabulary: int) -> Archit
         layers=tuple(layers),
         width=width,
         vocabulary=vocabulary,
-        context=model.integer("context_length", low=1),
-        epsilon=model.number(traits.epsilon_key),
+        context=model.integer("context_length", low=1, high=MAX_CONTEXT),
+        epsilon=epsilon,
         present=frozenset(model.tensors),
         absorbed=frozenset([*divisors, *(name for name in model.tensors if name.startswith(drafting))]),
-        softcap=model.number("final_logit_softcapping", 0.0),
+        softcap=model.factor("final_logit_softcapping", 0.0),
         rank=max((len(term.down) for term in model.adapters.values()), default=0),
     )
 
 
-def _mixture(model: ModelSource) -> Mixture:
+def widths(model: ModelSource, key: str, count: int, low: int = 1, high: int = MAX_FFN_WIDTH) -> list[int]:
+    """Of activations, which kernels take four at a time. One that may be 0 may be absent."""
+    values = model.integers(key, count, None if low else 0, low=low, high=high)
+    if odd := [value for value in values if value % 4]:
+        raise model.error(f"{model.prefix}{key} should be a multiple of 4, not {odd[0]}")
+    return values
+
+
+def _mixture(model: ModelSource, outer_width: int) -> Mixture:
     count = model.integer("expert_count", high=512)
     key = "expert_feed_forward_length" if model.has("expert_feed_forward_length") else "feed_forward_length"
-    if (width := model.integer(key, low=1)) % 16 or model.integer("embedding_length") % 16:
+    if (width := model.integer(key, low=1, high=MAX_WIDTH)) % 16 or outer_width % 16:
         raise model.error("experts whose widths are not multiples of 16 are not supported")
     return Mixture(count, model.integer("expert_used_count", low=1, high=min(count, 16)), width)
 
@@ -59,7 +75,8 @@ def _windows(model: ModelSource, traits: Traits, blocks: int) -> list[int]:
     """A file gives a flag for each layer, or a period."""
     if traits.window_period is None:
         return [0] * blocks
-    window, key = model.integer("attention.sliding_window", 0), "attention.sliding_window_pattern"
+    window = model.integer("attention.sliding_window", 0, high=MAX_CONTEXT)
+    key = "attention.sliding_window_pattern"
     if model.is_list(key):
         return [window * bool(flag) for flag in model.integers(key, blocks)]
     period = model.integer(key, traits.window_period)
@@ -67,14 +84,14 @@ def _windows(model: ModelSource, traits: Traits, blocks: int) -> list[int]:
 
 
 def _attention(
-    model: ModelSource, traits: Traits, heads: int, kv_heads: int, window: int
+    model: ModelSource, traits: Traits, width: int, heads: int, kv_heads: int, window: int
 ) -> tuple[Attention, int]:
     def key(name: str) -> str:
         return f"{name}_swa" if window and model.has(f"{name}_swa") else name
 
     if heads % kv_heads:
         raise model.error(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
-    usual_size = model.integer("embedding_length") // heads
+    usual_size = width // heads
     size = model.integer(key("attention.key_length"), usual_size)
     if size not in (*range(16, 256, 16), *range(256, 513, 32)):
         raise model.error(f"head size {size} is not a multiple of 16 up to 256, or of 32 up to 512")
@@ -89,10 +106,10 @@ def _attention(
         heads,
         kv_heads,
         size,
-        scale=model.number("attention.scale", 0.0) or size**-0.5,
+        scale=model.factor("attention.scale", 0.0) or size**-0.5,
         frequencies=(*turning.tolist(), *[0.0] * ((size - rotated) // 2)),
         window=window,
-        softcap=model.number("attn_logit_softcapping", 0.0),
+        softcap=model.factor("attn_logit_softcapping", 0.0),
         amplitude=amplitude,
     )
     return attention, rotated
