@@ -25,7 +25,7 @@ def read_text(path: Path, exact: bool = False) -> str:
 
 
 def check_start(start: bytes, where: str) -> None:
-    """Without its BOM, UTF-16 would pass for UTF-8. And a model that is given by mistake is not read whole."""
+    """Without its BOM, UTF-16 would pass for UTF-8. And a model given by mistake is not read whole."""
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise PunaError(f"{where} is UTF-16 text; convert it to UTF-8")
     if 0 in start[:_START_BYTES]:

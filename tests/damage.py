@@ -76,7 +76,7 @@ def overwritten(content, random, reach=None):
     at, size = random.randrange(reach or len(content)), random.choice((0, 1, 1, 4, 8))
     number = random.choice(INTEGERS) if size > 1 else random.randrange(256)
     return content[:at] + (
-        size and (number % 256**size).to_bytes(size, "little") + content[at + size :] or b""
+        (size and (number % 256**size).to_bytes(size, "little") + content[at + size :]) or b""
     )
 
 
@@ -119,7 +119,7 @@ def gguf_bytes(metadata, tensors):
 
 
 def refitted(source):
-    """With whatever tensors its metadata calls for, if they are small, so that odd sizes reach the kernels."""
+    """With whatever tensors its metadata calls for, if they are small, so that odd sizes reach kernels."""
     with suppress(PunaError):
         shapes = dict(outline(source).tensor_shapes())
         if all(map(prod, shapes.values())) and sum(map(prod, shapes.values())) < 2**21:

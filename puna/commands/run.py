@@ -70,6 +70,8 @@ def run(
       cat notes.txt | puna run -m model.gguf -sys "Summarize." --temp 0
       puna run -m model.gguf -p "Name a river, in JSON." -j '{"type": "object"}'
     """
+    from puna.engine.sampling import settings_for
+
     text, opening = prompt.read(), prompt.opening()
     interactive = prompt.wants_chat(text)
     if text is None and sys.stdin is not None and not sys.stdin.isatty():
@@ -78,6 +80,7 @@ def run(
         raise PunaError('give a prompt: puna run -p "Your question", or -f FILE, or on standard input')
     settings, stops, constraint = sampling.sampling(), answer.stops(prompt.escape), answer.constraint()
     source = chat.applied_to(load.open())
+    settings_for(settings, source)  # to refuse them before the weights load
     has_template = bool(source.text("tokenizer.chat_template", "").strip())
     if not has_template and (interactive or prompt.conversation):
         raise source.error("the model has no chat template; use -no-cnv -p TEXT, or --chat-template-file")

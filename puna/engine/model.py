@@ -228,6 +228,7 @@ def load(
         on_cpu = gpu_index(device) is None or gpu_layers == 0
         backend = open_backend("none" if on_cpu else device, threads, notify)
         on_failure.callback(backend.close)
+        tokenizer.result()  # a fault in it is reported before any weight is read
         if quantize:
             from puna.models.conversion import quantized
 

@@ -21,8 +21,12 @@ if TYPE_CHECKING:
 _SEED_AND_POSITION = struct.Struct("<QQ")
 
 
-def _filled(given: Sampling, source: ModelSource) -> dict[str, Any]:
-    """The caller's settings come first, then the model's, then llama.cpp's."""
+def settings_for(given: Sampling, source: ModelSource) -> dict[str, Any]:
+    """The caller's settings come first, then the model's, then llama.cpp's. They must suit the model."""
+    if given.logit_bias and (token := max(given.logit_bias)) >= (
+        size := len(source.texts("tokenizer.ggml.tokens"))
+    ):
+        raise PunaError(f"the logit bias names token {token}, outside the vocabulary of {size}")
     values = DEFAULTS | {name: value for name, value in vars(given).items() if value is not None}
     for name, setting in SETTINGS.items():
         if getattr(given, name) is None and (key := f"general.sampling.{setting.key}") in source.metadata:
@@ -45,14 +49,10 @@ class Sampler:
         guide: "Guide | None" = None,
         alternatives: int | None = None,
     ) -> None:
-        values = _filled(given, source)
+        values = settings_for(given, source)
         self.seed = secrets.randbelow(2**32 - 1) if given.seed is None else given.seed
         self.guide, self.alternatives = guide, alternatives
         biases = {int(token): float(bias) for token, bias in (given.logit_bias or {}).items()}
-        if max(biases, default=0) >= tokenizer.size:
-            raise PunaError(
-                f"the logit bias names token {max(biases)}, outside the vocabulary of {tokenizer.size}"
-            )
         biases |= dict.fromkeys(tokenizer.suppressed, -math.inf)
         biases |= dict.fromkeys(tokenizer.end_tokens if given.ignore_eos else (), -math.inf)
         temperature = values["temperature"] * (values["temperature"] >= 1e-6)  # a tiny one would overflow

@@ -22,7 +22,7 @@ FLAGS = ("--chat-template", TEMPLATE, "-s", 1, "--regex", "[a-z]{12}")
 def chat(puna, tiny, tmp_path, monkeypatch):
     """Holds a chat in which these lines are typed. One that is a function is called instead."""
 
-    def hold(*lines, flags=FLAGS):
+    def hold(*lines, flags=FLAGS, model=tiny):
         left = [*lines, "/exit"]
 
         def read():
@@ -34,7 +34,7 @@ def chat(puna, tiny, tmp_path, monkeypatch):
         monkeypatch.setattr(RunFlags, "wants_chat", lambda *_: True)
         monkeypatch.setattr(sys, "stdin", None)
         monkeypatch.setattr("puna.commands.line_editor.line_editor", lambda _: read)
-        outcome = puna("run", "-m", tiny, "-t", 1, *flags)
+        outcome = puna("run", "-m", model, "-t", 1, *flags)
         assert (outcome.code, left) == (0, [])
         return outcome
 

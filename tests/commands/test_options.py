@@ -33,7 +33,11 @@ def test_escapes():
 
 def test_bad_prompts_name_the_cause(tmp_path):
     (tmp_path / "latin").write_bytes(b"one\ncaf\xe9")
+    for encoding in "utf-16", "utf-16-le":
+        (tmp_path / encoding).write_text("one", encoding)
     for prompt, file, cause in [
+        (None, tmp_path / "utf-16", "utf-16 is UTF-16 text"),
+        (None, tmp_path / "utf-16-le", "has zero bytes, as UTF-16"),
         (None, tmp_path / "latin", r"latin: line 2 is not UTF-8 text \(byte 0xE9\)"),
         (None, tmp_path / "absent", "absent: No such file"),
         ("a\udcff", None, "the prompt: line 1 is not UTF-8"),

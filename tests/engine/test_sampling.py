@@ -19,7 +19,7 @@ TOKENIZER = Tokenizer(SOURCE)
 
 
 def sampler(metadata=None, **given):
-    return Sampler(Sampling(**given), replace(SOURCE, metadata=metadata or {}), TOKENIZER)
+    return Sampler(Sampling(**given), replace(SOURCE, metadata=SOURCE.metadata | (metadata or {})), TOKENIZER)
 
 
 def test_the_caller_comes_first_then_the_file_then_llama_cpps_defaults():

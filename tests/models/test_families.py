@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from puna.engine.hold import Feed, chunked
+from puna.engine.settings import Sampling
 from puna.errors import PunaError
 from puna.kernels.step import StepShape
 from puna.models.architectures import FAMILIES, describe, outline
@@ -17,9 +18,27 @@ from puna.models.gguf_file import read_gguf
 from puna.models.loader import load_decoder
 from puna.models.rearranging import of_floats
 from tests.kernels.oracle import nmse
-from tests.models.checkpoints import COLUMNS, CONFIGS, EXPERTS, REFERENCE, WIDTH, WINDOW, weights, write_case
+from tests.models.checkpoints import (
+    COLUMNS,
+    CONFIGS,
+    EXPERT_WIDTH,
+    EXPERTS,
+    REFERENCE,
+    WIDTH,
+    WINDOW,
+    weights,
+    write_case,
+)
 from tests.models.files import values_of
-from tests.tiny_model import all_logits, read_logits, runner_for
+from tests.tiny_model import (
+    all_logits,
+    model_for,
+    random_tokens,
+    read_logits,
+    reference_logits,
+    runner_for,
+    tiny_source,
+)
 
 BOUND = 1e-4
 
@@ -262,6 +281,11 @@ def test_gemma4_as_newer_transformers_saves_it(backend, tmp_path):
         ),
         ("qwen35", {"linear_conv_kernel_dim": 3}, {}, "conv_kernel"),
         ("qwen35", {"linear_num_key_heads": 3}, {}, "a delta net with 3 key heads"),
+        ("qwen3", {"vocab_size": 2**31 - 1}, {}, "vocab_size should be a whole number from 1 to 1048576"),
+        ("gemma3", {"sliding_window": 2**31 - 1}, {}, "sliding_window should be"),
+        ("qwen3moe", {"num_experts": 513}, {}, "expert_count should be"),
+        ("qwen3moe", {"num_experts_per_tok": 9}, {}, "expert_used_count should be"),
+        ("gemma4-shared-inputs", {"hidden_size_per_layer_input": 30}, {}, "multiple of 4"),
         ("smollm3", {"no_rope_layers": [0, 1, 1, 1]}, {}, "no_rope_layers"),
         ("gemma2", {"layer_types": ["chunked_attention"] * 2}, {}, "layer_types"),
         ("gemma3", {"use_bidirectional_attention": True}, {}, "use_bidirectional_attention"),
@@ -276,15 +300,38 @@ def test_what_would_be_computed_wrongly_is_refused_by_name(tmp_path, case, confi
         read_checkpoint(write_case(tmp_path, case, config, tensors), case)
 
 
-def test_learned_positions_limit_the_context(converted):
+def test_learned_positions_limit_the_context(backend, converted):
     assert describe(converted("llama-3"), 513).context == describe(converted("gpt2"), 512).context
     with pytest.raises(PunaError, match="knows 512 positions, so the context cannot be 513"):
         describe(converted("gpt2"), 513)
+    model = model_for(converted("gpt2"), backend)
+    with pytest.raises(PunaError, match="knows 512 positions"):
+        model.generate([1], context=513)
+    list(generation := model.generate([1] * 510, max_tokens=9, sampling=Sampling(ignore_eos=True)))
+    assert (len(generation.tokens), generation.finish_reason) == (2, "length")
+
+
+def test_granite_can_switch_rope_off(backend):
+    llama, tokens = tiny_source(), random_tokens(20)
+    metadata = {key.replace("llama.", "granite."): value for key, value in llama.metadata.items()}
+    metadata |= {
+        "general.architecture": "granite",
+        "granite.logit_scale": 1.0,
+        "granite.rope.scaling.finetuned": False,
+    }
+    logits = all_logits(runner_for(replace(llama, metadata=metadata), backend), tokens, 19)
+    assert nmse(logits, reference_logits(llama, tokens, frequencies=np.zeros(32))) < BOUND
+    assert nmse(logits, reference_logits(llama, tokens)) > 10 * BOUND
 
 
 @pytest.mark.parametrize("step_tokens", [512, 1], ids=["whole", "singly"])
-def test_gemmas_activations_may_pass_the_range_of_f16(backend, converted, step_tokens):
-    """The norm after the block undoes the factor."""
-    up = values_of(converted("gemma3").tensors["blk.0.ffn_up.weight"])
-    source = converted("gemma3", tensors={"blk.0.ffn_up.weight": of_floats(up * 2.0**16, 16)})
-    assert error(source, "gemma3", backend, step_tokens) < BOUND
+@pytest.mark.parametrize(
+    ("case", "name", "first"),
+    [("gemma3", "ffn_up", 0), ("gemma4-k=v-experts", "ffn_gate_up_exps", EXPERT_WIDTH)],
+)
+def test_gemmas_activations_may_pass_the_range_of_f16(backend, converted, case, name, first, step_tokens):
+    """The rows from `first` on are up's. The norm after the block undoes their factor."""
+    up = values_of(converted(case).tensors[f"blk.0.{name}.weight"]).copy()
+    up[..., first:, :] *= 2.0**16
+    source = converted(case, tensors={f"blk.0.{name}.weight": of_floats(up, 16)})
+    assert error(source, case, backend, step_tokens) < BOUND
