@@ -30,8 +30,10 @@ class Setup:
         return self.chat.applied_to(self.load.open())
 
     def responder(self, source: "ModelSource") -> "Responder":
+        from puna.engine.sampling import settings_for
         from puna.server.responder import Responder, shorten_turns
 
+        settings_for(self.defaults.sampling, source)  # or every request would fail
         model = self.load.load(source, chat=True, context=self.defaults.context)
         loading.note_long_context(model, self.defaults.context or 0)
         shorten_turns()

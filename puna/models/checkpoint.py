@@ -59,16 +59,17 @@ def read_checkpoint(folder: Path, name: str) -> ModelSource:
         "general.architecture": family.name,
         "general.name": name,
         **{f"{family.name}.{key}": value for key, value in draft.metadata.items()},
-        **vocabulary_metadata(folder, config, config.integer("vocab_size")),
     }
-    source = ModelSource(folder, metadata, draft.tensors)
+    size = config.integer("vocab_size")
+    # The tokenizer is slow to read, so it waits until all else is known to be sound.
+    source = ModelSource(folder, metadata | {"tokenizer.ggml.tokens": [""] * size}, draft.tensors)
     architecture = outline(source)
     if architecture.tied and not config.flag("tie_word_embeddings", False):
         raise source.error("tensor lm_head.weight is missing")
     check_tensors(source, architecture, lambda name: spellings.get(name) or _usual_spelling(name, family))
     if not family.traits.halves:
         _pair_neighbours(draft, architecture)
-    return source
+    return replace(source, metadata=metadata | vocabulary_metadata(folder, config, size))
 
 
 def read_config(folder: Path) -> Fields:

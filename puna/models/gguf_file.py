@@ -205,6 +205,9 @@ class _Header:
         window = np.frombuffer(
             self.content[self.position : min(self.position + (1 << 17), self._end)], np.uint8
         )
+        if not window.any():  # as in an unfinished download
+            self.position += 8 * (count := min(most, len(window) // 8))
+            return [""] * count
         edges = np.flatnonzero(np.diff(window == 0, prepend=True))
         starts, ends = edges[2:-2:2], edges[3:-1:2] - 1  # of each text, which the next length follows
         lengths = np.append(0, ends)[: len(ends)]  # where each one's length should be

@@ -53,10 +53,11 @@ class Scheme(ABC):
 
     add_bos = True
     """For files that do not say."""
+    lists_merges = True
 
     def __init__(self, source: ModelSource) -> None:
-        self._source = source
         self._spellings = source.texts("tokenizer.ggml.tokens")
+        self._merges = source.texts("tokenizer.ggml.merges") if self.lists_merges else []
 
     @abstractmethod
     def words(self, text: str) -> Iterable[str]:
@@ -87,8 +88,7 @@ class Scheme(ABC):
 
     @cached_property
     def _listed_rank(self) -> Rank:
-        merges = self._source.texts("tokenizer.ggml.merges")
-        ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
+        ranks = dict(zip(reversed(self._merges), range(len(self._merges), 0, -1), strict=True))
         return lambda first, second: ranks.get(f"{first} {second}")
 
     @cached_property
@@ -138,9 +138,12 @@ class ByteLevel(Scheme):
 class SentencePiece(Scheme):
     """BPE on characters: any pair that spells a token may merge, the highest score first."""
 
+    lists_merges = False
+
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
         self._prefix = SPACE if source.flag("tokenizer.ggml.add_space_prefix", True) else ""
+        self._scores = source.numbers("tokenizer.ggml.scores", len(self._spellings))
 
     def words(self, text: str) -> Iterable[str]:
         return self._boundary.split(self._prefix + text.replace(" ", SPACE))
@@ -150,8 +153,7 @@ class SentencePiece(Scheme):
 
     @cached_property
     def _rank(self) -> Rank:
-        scores = self._source.numbers("tokenizer.ggml.scores", len(self._spellings))
-        ranks = dict(zip(self._spellings, (-scores.astype(float)).tolist(), strict=True))
+        ranks = dict(zip(self._spellings, (-self._scores.astype(float)).tolist(), strict=True))
         return lambda first, second: ranks.get(first + second)
 
 

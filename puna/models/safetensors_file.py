@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,10 @@ from puna.models.mapped import incomplete, map_file
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+
+MAX_JSON_VALUES = 3_000_000
+"""Each costs up to 100 bytes once it is parsed. Gemma 4's tokenizer has the most, about 1,800,000."""
+MAX_RANK = 8
 
 _SIZES = {
     1: ("BOOL", "U8", "I8", "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E8M0"),
@@ -45,7 +50,11 @@ class Entry(NamedTuple):
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     """The object in a file. A file that is not `required` may be absent, which reads as empty."""
-    return _parse(path, map_file(path)[:]) if required or path.exists() else {}
+    if not required and not path.exists():
+        return {}
+    if len(content := map_file(path)) > MAX_HEADER_BYTES:
+        raise PunaError(f"{path}: larger than the limit of {MAX_HEADER_BYTES >> 20} MiB")
+    return _parse(path, content[:])
 
 
 def weight_names(folder: Path) -> list[str]:
@@ -66,8 +75,13 @@ def weight_names(folder: Path) -> list[str]:
 
 def read_stored(folder: Path) -> dict[str, Tensor]:
     """The tensors of all the folder's files."""
-    files = (read_safetensors(folder / name) for name in weight_names(folder))
-    return {name: tensor for file in files for name, tensor in file.items()}
+    stored: dict[str, Tensor] = {}
+    for name in weight_names(folder):
+        tensors = read_safetensors(folder / name)
+        if repeated := stored.keys() & tensors:
+            raise PunaError(f"{folder / name}: tensor {min(repeated)!r} is in another file too")
+        stored |= tensors
+    return stored
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -86,14 +100,20 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         match entry:
             case {"dtype": str(dtype)} if dtype not in DTYPES:
                 raise PunaError(f"{path}: tensor {name!r} has type {dtype!r}, which is not supported")
-            case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if all(
-                type(number) is int and number >= 0 for number in (*shape, begin, end)
-            ) and end - begin == DTYPES[dtype].byte_count(prod(shape)):
+            case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if (
+                len(shape) <= MAX_RANK
+                and all(type(number) is int and 0 <= number < 2**48 for number in (*shape, begin, end))
+                and end - begin == DTYPES[dtype].byte_count(prod(shape))
+            ):
                 if end > len(data):
                     raise incomplete(path, f"tensor {name!r}")
                 tensors[name] = Tensor(DTYPES[dtype], tuple(shape), data[begin:end])
             case _:
                 raise PunaError(f"{path}: the header is damaged: tensor {name!r} has a bad shape or offsets")
+    spans = sorted((*entry["data_offsets"], name) for name, entry in header.items())
+    for (_, end, name), (begin, _, _) in pairwise(spans):
+        if begin < end:
+            raise PunaError(f"{path}: the header is damaged: tensor {name!r} overlaps another")
     return tensors
 
 
@@ -119,6 +139,8 @@ def write_safetensors(
 
 
 def _parse(path: Path, content: bytes) -> dict[str, Any]:
+    if sum(map(content.count, b",[{")) > MAX_JSON_VALUES:
+        raise PunaError(f"{path}: holds more than the limit of {MAX_JSON_VALUES:,} values")
     try:
         value = json.loads(content)
     except (ValueError, RecursionError) as error:

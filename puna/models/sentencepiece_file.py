@@ -29,13 +29,18 @@ def read_sentencepiece(path: Path) -> tuple[list[Piece], bool]:
     """The pieces, and whether a space goes before the text."""
     if len(content := map_file(path)) > MAX_BYTES:
         raise PunaError(f"{path}: not a SentencePiece model, which has at most {MAX_BYTES >> 20} MiB")
+    pieces, others = [], {}
     try:
-        entries = list(_fields(content[:]))
-        pieces = [
-            Piece(p[_SPELLING].decode(), struct.unpack("<f", p.get(_SCORE, bytes(4)))[0], p.get(_KIND, 1) & 7)
-            for p in (dict(_fields(value)) for number, value in entries if number == _PIECE)
-        ]
-        trainer, normalizer = (dict(_fields(dict(entries)[number])) for number in (_TRAINER, _NORMALIZER))
+        for number, value in _fields(content[:]):
+            if number == _PIECE:
+                piece = dict(_fields(value))
+                (score,) = struct.unpack("<f", piece.get(_SCORE, bytes(4)))
+                pieces.append(Piece(piece[_SPELLING].decode(), score, piece.get(_KIND, 1) & 7))
+            elif number in others:
+                raise ValueError
+            else:
+                others[number] = value
+        trainer, normalizer = (dict(_fields(others[number])) for number in (_TRAINER, _NORMALIZER))
     except (LookupError, ValueError, TypeError, AttributeError, struct.error):
         raise PunaError(f"{path}: not a SentencePiece model") from None
     if trainer.get(_ALGORITHM) != _BPE or not trainer.get(_BYTE_FALLBACK):
@@ -61,8 +66,6 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
 
     while at < len(message):
         number, wire_type = divmod(varint(), 8)
-        if not number:  # as in the zeros of an unfinished download
-            raise ValueError
         if wire_type == 0:
             yield number, varint()
             continue

@@ -15,6 +15,7 @@ from filelock import lock_descriptor
 
 from puna.errors import PunaError
 from puna.server.requests import MAX_BYTES
+from puna.text_file import check_start
 
 _HEAD = re.compile(rb'\{"line": (\d+), "key": "([0-9a-f]{8})-[0-9a-f]{12}", ')
 _BREAKS = re.compile("[\x7f-\x9f\u2028\u2029]")
@@ -33,8 +34,8 @@ def read_lines(file: BinaryIO, first: int = 1) -> Iterator[Line]:
         text = rest = file.readline(MAX_BYTES + 1)
         if not text:
             return
-        if number == 1 and text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise PunaError(f"{file.name} is UTF-16 text; convert it to UTF-8")
+        if number == 1:
+            check_start(text, file.name)
         while rest and not rest.endswith(b"\n"):
             rest = file.readline(1 << 16)
         if len(text) > MAX_BYTES or (text := text.removeprefix(codecs.BOM_UTF8).strip()):

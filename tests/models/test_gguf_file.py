@@ -53,6 +53,15 @@ def test_long_lists_of_awkward_strings(tmp_path, odd_share):
     assert (source.texts("b"), source.integer("after")) == (["c", "d"], 5)
 
 
+def test_the_zeros_of_an_unfinished_download_are_named(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", {"texts": ["word"] * 50_000, "after": 5})
+    size = path.stat().st_size
+    for length in 1000, size:
+        os.truncate(path, length)
+    with pytest.raises(PunaError, match="the header is damaged"):
+        read_gguf(path)
+
+
 def test_honours_the_files_alignment(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
     writer.add_custom_alignment(512)

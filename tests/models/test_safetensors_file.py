@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from puna.errors import PunaError
-from puna.models.safetensors_file import read_safetensors, weight_names
+from puna.models.safetensors_file import INDEX, MAX_JSON_VALUES, read_safetensors, read_stored, weight_names
 from tests.models.files import random_values, values_of, write_safetensors
 
 
@@ -33,14 +33,27 @@ def test_truncation_at_any_byte_is_named(tmp_path):
         ({"shape": [-1, -2]}, "damaged"),
         ({"shape": []}, "damaged"),
         ({"shape": "2"}, "damaged"),
+        ({"shape": [2] + [1] * 8}, "damaged"),
+        ({"shape": [0, 2**70], "data_offsets": [0, 0]}, "damaged"),
+        ({"data_offsets": [4, 12]}, "'a' overlaps another"),
+        ({"more": "," * MAX_JSON_VALUES}, "more than the limit"),
         ({"data_offsets": [-8, 0]}, "damaged"),
     ],
 )
 def test_bad_entries_are_refused(tmp_path, change, cause):
-    header = json.dumps({"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]} | change}).encode()
-    (tmp_path / "w").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    entry = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+    header = json.dumps({"a": entry | change, "b": entry | {"data_offsets": [8, 16]}}).encode()
+    (tmp_path / "w").write_bytes(len(header).to_bytes(8, "little") + header + bytes(16))
     with pytest.raises(PunaError, match=cause):
         read_safetensors(tmp_path / "w")
+
+
+def test_a_tensor_in_two_shards_is_refused(tmp_path):
+    for name in "12":
+        write_safetensors(tmp_path / name, {"a": random_values(2)})
+    (tmp_path / INDEX).write_text('{"weight_map": {"a": "1", "b": "2"}}')
+    with pytest.raises(PunaError, match="'a' is in another file too"):
+        read_stored(tmp_path)
 
 
 def test_pickles_and_shards_elsewhere_are_refused(tmp_path):
