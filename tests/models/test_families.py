@@ -13,10 +13,12 @@ from puna.errors import PunaError
 from puna.kernels.step import StepShape
 from puna.models.architectures import FAMILIES, describe, outline
 from puna.models.checkpoint import read_checkpoint
-from puna.models.conversion import convert
+from puna.models.conversion import convert, quantized
 from puna.models.gguf_file import read_gguf
 from puna.models.loader import load_decoder
-from puna.models.rearranging import of_floats
+from puna.models.rearranging import of_floats, rows_of
+from tests.engine.small_models import small_source
+from tests.kernels import oracle
 from tests.kernels.oracle import nmse
 from tests.models.checkpoints import (
     COLUMNS,
@@ -335,3 +337,15 @@ def test_gemmas_activations_may_pass_the_range_of_f16(backend, converted, case, 
     up[..., first:, :] *= 2.0**16
     source = converted(case, tensors={f"blk.0.{name}.weight": of_floats(up, 16)})
     assert error(source, case, backend, step_tokens) < BOUND
+
+
+@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_K_M", "FP8"])
+@pytest.mark.parametrize("name", ["gpt2-124m", "qwen35-35b-a3b", "gpt-oss-20b", "gemma4-26b-a4b"])
+def test_a_quantized_model_runs_as_its_weights_would_in_f32(backend, name, type_name):
+    """The bound is five int8 matmuls'. The median passes over tokens that rounding sends to other experts."""
+    source = quantized(small_source(name), type_name, threads=1)
+    coded = {key: tensor for key, tensor in source.tensors.items() if tensor.format.block_weights > 1}
+    plain = {key: of_floats(oracle.weights(rows_of(t)).reshape(t.shape)) for key, t in coded.items()}
+    both = source, replace(source, tensors=source.tensors | plain)
+    logits = (all_logits(runner_for(each, backend), random_tokens(40), 39) for each in both)
+    assert len(coded) >= 8 and np.median(list(map(nmse, *logits))) < 1e-3

@@ -95,7 +95,7 @@ def test_end_tokens_are_found_by_key_and_by_spelling():
     assert characters(["<|end|>"]).end_tokens == {2, 3}
     harmony = characters(["<|end|>", "<|return|>", "<|call|>"])
     assert (harmony.end_tokens, harmony.piece(3)) == ({2, 4, 5}, b"<|end|>")
-    assert characters(["<|tool_response>"], "gemma4").end_tokens == {3}
+    assert characters(["<|tool_response>"], "gemma4", merges=[]).end_tokens == {3}
     gemma = characters(["<end_of_turn>", "<eos>"], eos_token_id=4)
     assert (gemma.end_tokens, gemma.piece(2)) == ({3, 4}, b"</s>")
 
