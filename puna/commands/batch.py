@@ -113,20 +113,15 @@ def _on_worker(setup: Setup, settings: str, cores: int) -> "Responder":
 
 def _fingerprint(setup: Setup, source: "ModelSource") -> str:
     """Of all that shapes the answers, but not of where the model's file is or what it runs on."""
-    from puna.models.architectures import describe
+    from puna.models.fingerprint import fingerprint
 
     defaults = setup.defaults
     given = vars(defaults.sampling) | vars(defaults) | {name: getattr(setup.load, name) for name in _SHAPING}
-    given |= {"template": source.text("tokenizer.chat_template", ""), "name": None, "sampling": None}
+    given |= {"model": fingerprint(source), "name": None, "sampling": None}
     digest = hashlib.sha256(ascii(sorted(item for item in given.items() if item[1] is not None)).encode())
     for path, scale in setup.load.adapters:
         with open(path, "rb") as adapter:
             digest.update(f"{hashlib.file_digest(adapter, 'sha256').hexdigest()} {scale}".encode())
-    # Only one layer is sampled, since reading a tensor may mean converting all of it.
-    last_layer = f"blk.{len(describe(source).layers) - 1}."
-    for name, tensor in sorted(source.tensors.items()):
-        digest.update(f"{name} {tensor.format.name} {tensor.shape}".encode())
-        digest.update(tensor.data[:4096].tobytes() if name.startswith(last_layer) else b"")
     return digest.hexdigest()[:8]
 
 
