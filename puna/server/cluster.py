@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,8 @@ from puna.server.responder import Responder
 
 BLOCK_LINES = 512
 BLOCK_BYTES = 16 << 20
+RETRIES = 3
+"""Of one block, whose worker has died."""
 
 Load = Callable[[int], Responder]
 """Is given the number of cores that the engine has."""
@@ -60,12 +62,18 @@ def answer_on_ray(load: Load, settings: str, path: Path, todo: range, gpus: bool
             batch_format="pyarrow",
             num_gpus=1 if cards else 0,
             num_cpus=0 if cards else min(cores),
+            max_task_retries=RETRIES,
         )
         try:
             for block in records.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
                 if "failure" in block.column_names:
                     raise PunaError(f"on a Ray worker: {block['failure'][0].as_py()}")
                 yield block["record"].to_pylist()
+        except ray.exceptions.RayActorError as error:
+            raise PunaError(
+                "Ray's workers keep dying on the same lines, perhaps for want of memory; "
+                "the records so far are kept, so run the job again to resume it, without --ray to see why"
+            ) from error
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
             raise PunaError(f"Ray gave up: {cause} Run the job again to resume it") from error
@@ -125,19 +133,21 @@ def _read(path: Path, block: _Block) -> list[Any]:
 
 class _Engine:
     def __init__(self, load: Callable[[], Responder], settings: str) -> None:
-        self._settings = settings
-        self._responder: Responder | str
-        try:
-            self._responder = load()
-        except (PunaError, OSError) as error:  # Ray would bury it in a traceback
-            self._responder = str(error)
+        self._load, self._settings = load, settings
+
+    @cached_property
+    def _responder(self) -> Responder:
+        """Loaded for the first block, so that a crash counts against its retries."""
+        return self._load()
 
     async def __call__(self, block: Any) -> Any:
-        if isinstance(self._responder, str):
-            return pyarrow.table({"failure": [self._responder]})
+        try:
+            responder = self._responder
+        except (PunaError, OSError) as error:  # Ray would bury it in a traceback
+            return pyarrow.table({"failure": [str(error)]})
         lines = map(Line, block["numbers"][0].as_py(), block["texts"][0].as_py())
         records = []
-        for due in answer_lines(self._responder, self._settings, lines):
+        for due in answer_lines(responder, self._settings, lines):
             records += due
             await asyncio.sleep(0)
         return pyarrow.table({"record": pyarrow.array(records, pyarrow.large_binary())})

@@ -5,11 +5,14 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from puna import Sampling
+from puna.models.conversion import convert
+from puna.models.gguf_file import read_gguf
 from puna.server import batch
 from puna.server.batch_files import Line, open_output
 from puna.server.requests import MAX_BYTES
@@ -156,6 +159,23 @@ def test_it_refuses_what_would_mix_or_lose_data(puna, refusal, job, tmp_path):
         assert "another input" in refused(*command)
 
 
+def test_a_model_may_move_but_not_change_in_any_tensor(puna, refusal, job, chatty, tmp_path):
+    command, requests, _ = job
+    write_lines(requests, echoes(1))
+    puna(*command)
+    source, other = read_gguf(chatty), tmp_path / "other.gguf"
+    for name in "token_embd.weight", "blk.0.attn_q.weight", "output_norm.weight":
+        data = source.tensors[name].data.copy()
+        data[-4] ^= 1
+        tensors = {**source.tensors, name: replace(source.tensors[name], data=data)}
+        convert(replace(source, tensors=tensors), other, None)
+        assert "another model" in refusal(*command, "-m", other)
+    convert(replace(source, metadata={**source.metadata, "llama.rope.freq_base": 99.0}), other, None)
+    assert "another model" in refusal(*command, "-m", other)
+    other.write_bytes(chatty.read_bytes())
+    assert puna(*command, "-m", other).code == 0
+
+
 def test_lines_share_their_prefix_and_a_job_repeats(puna, job):
     command, requests, results = job
     write_lines(requests, [{"prompt": [*range(200), i], "logprobs": 1} for i in range(70)])
@@ -188,6 +208,11 @@ def test_a_killed_job_resumes_with_nothing_lost_or_doubled(puna, job):
     assert_echoed(results, 150)
 
 
+def start_on_ray(*words):
+    env = os.environ | {"RAY_ADDRESS": "local", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    return start(*words, "--ray", env=env, stdout=subprocess.PIPE)
+
+
 def descendants(pid):
     for children in Path(f"/proc/{pid}/task").glob("*/children"):
         with suppress(OSError):
@@ -203,8 +228,7 @@ def test_on_ray_a_job_resumes_and_outlives_a_worker(puna, job):
     puna(*command)
     done = results.stat().st_size
     write_lines(requests, echoes(300))
-    env = os.environ | {"RAY_ADDRESS": "local", "RAY_AUTH_TOKEN": secrets.token_hex()}
-    with start(*command, "-np", 1, "--ray", env=env, stdout=subprocess.PIPE) as process:
+    with start_on_ray(*command, "-np", 1) as process:
         try:
             until(lambda: results.stat().st_size > done or process.poll() is not None)
             family = dict(descendants(process.pid))
@@ -217,6 +241,29 @@ def test_on_ray_a_job_resumes_and_outlives_a_worker(puna, job):
         finally:
             process.send_signal(signal.SIGINT)
     assert_echoed(results, 300)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the worker in /proc")
+def test_on_ray_workers_that_keep_dying_end_the_job(puna, job, chatty):
+    command, requests, results = job
+    write_lines(requests, echoes(3))
+    puna(*command)
+    write_lines(requests, [*echoes(3), {"prompt": "a", "max_tokens": 1 << 19, "ignore_eos": True}])
+
+    def ended():
+        for pid, title in descendants(process.pid):
+            with suppress(OSError):
+                if "_Engine" in title and str(chatty) in Path(f"/proc/{pid}/maps").read_text():
+                    os.kill(pid, signal.SIGKILL)
+        return process.poll() is not None
+
+    with start_on_ray(*command) as process:
+        try:
+            until(ended)
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert process.returncode == 1 and "workers keep dying" in process.stderr.read().splitlines()[-1]
+    assert_echoed(results, 3)
 
 
 @pytest.mark.parametrize(("words", "module", "extra"), [(["--ray"], "cluster", "ray"), ([], "app", "serve")])

@@ -12,7 +12,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from puna.server import exchange
+from puna.server import app, exchange
 from tests.server.conftest import serving, until, until_idle
 from tests.tiny_model import all_logits, random_tokens
 
@@ -207,3 +207,18 @@ def test_metrics_count_tokens(served):
     before = [metric(served.address, name) for name in names]
     fetch(served.address, {"prompt": [1, 2, 3], "max_tokens": 5, "ignore_eos": True})
     assert [metric(served.address, name) - old for name, old in zip(names, before, strict=True)] == [3, 5, 1]
+
+
+def test_requests_that_outlast_the_grace_are_told_so(chatty, monkeypatch):
+    monkeypatch.setattr(app, "GRACE_SECONDS", 0.2)
+    with (
+        serving(chatty) as served,
+        send(served.address, ENDLESS) as whole,
+        send(served.address, ENDLESS | {"stream": True}) as streamed,
+    ):
+        stream = streamed.getresponse()
+        until(lambda: served.server._completions.stepper.occupancy.running == 2)
+        served.server.should_exit = True
+        assert b"the server is shutting down" in stream.read().splitlines()[-2]
+        refused = whole.getresponse()
+        assert refused.status == 503 and b"the server is shutting down" in refused.read()
