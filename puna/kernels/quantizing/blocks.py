@@ -9,7 +9,7 @@ from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format
 from puna.kernels.formats.schemes import SCHEMES
 from puna.kernels.quantizing import recoding
-from puna.kernels.quantizing.recoding import Array
+from puna.kernels.quantizing.arrays import Array, on_host
 
 _FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
@@ -25,7 +25,7 @@ def quantize(
             f"{target.name} needs rows of a multiple of {target.block_weights}, not {values.shape}"
         )
     if importance is not None:
-        importance = np.asarray(importance.get() if hasattr(importance, "get") else importance)
+        importance = np.asarray(on_host(importance))
         if importance.shape != (columns,) or not recoding.usable_importance(importance):
             raise PunaError(f"the importance should be {columns} finite numbers, none of them negative")
     data = values.ravel().view(np.uint8)

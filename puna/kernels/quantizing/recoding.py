@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from threading import Lock
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +17,9 @@ from puna.kernels.cpu.isa import choose_isa
 from puna.kernels.cuda import recoding as cuda
 from puna.kernels.formats import FORMATS, Format
 from puna.kernels.operands import Floats
+from puna.kernels.quantizing.arrays import Array
 from puna.kernels.rounding import ceil_div
 
-Array = Any
-"""A NumPy or a CuPy array."""
 Bytes = NDArray[np.uint8]
 T = TypeVar("T")
 
