@@ -30,6 +30,7 @@ from tests.tiny_model import tiny_source, vector
         ),
         ({"llama.attention.head_count": np.array([4, 2**40])}, {}, "whole numbers from 1 to 1024"),
         ({"llama.embedding_length": 2**17}, {}, "embedding_length should be a whole number from 1 to 65536"),
+        ({"llama.attention.head_count": 1024, "llama.attention.key_length": 80}, {}, "wider than the limit"),
         ({"llama.embedding_length": 254}, {}, "embedding_length should be a multiple of 4"),
         ({"llama.feed_forward_length": np.array([512, 510])}, {}, "multiple of 4, not 510"),
         ({"llama.attention.layer_norm_rms_epsilon": -1.0}, {}, "epsilon should be from 0 to 1"),

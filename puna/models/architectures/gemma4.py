@@ -9,7 +9,7 @@ from puna.models.architectures.architecture import Architecture
 from puna.models.architectures.config import layer_types, rope_metadata
 from puna.models.architectures.family import Draft, Family
 from puna.models.architectures.gemma import GEMMA3
-from puna.models.architectures.settings import widths
+from puna.models.architectures.settings import MAX_FFN_WIDTH, widths
 from puna.models.source import Fields, ModelSource
 
 
@@ -23,12 +23,13 @@ def refine(model: ModelSource, architecture: Architecture) -> Architecture:
             raise model.error(f"layer {index} shares a cache, but no earlier layer has one like it")
         layers[index] = replace(layer, mixer=replace(layer.mixer, appends=False), owner=latest[layer.mixer])
         unused |= {f"blk.{index}.attn_{part}.weight" for part in ("k", "v", "k_norm")}
+    [input_width] = widths(model, "embedding_length_per_layer_input", 1, 0, MAX_FFN_WIDTH // len(layers))
     return replace(
         architecture,
         layers=tuple(layers),
         absorbed=frozenset(unused),
         embedding_scale=architecture.width**0.5,
-        input_width=widths(model, "embedding_length_per_layer_input", 1, low=0, high=4096)[0],
+        input_width=input_width,
     )
 
 

@@ -95,6 +95,8 @@ def _attention(
     size = model.integer(key("attention.key_length"), usual_size)
     if size not in (*range(16, 256, 16), *range(256, 513, 32)):
         raise model.error(f"head size {size} is not a multiple of 16 up to 256, or of 32 up to 512")
+    if heads * size > MAX_WIDTH:
+        raise model.error(f"{heads} heads of {size} are wider than the limit of {MAX_WIDTH}")
     if model.integer(key("attention.value_length"), usual_size) != size:
         raise model.error("keys and values of different lengths are not supported")
     rotated = 0 if traits.positions else model.integer(key("rope.dimension_count"), size, low=2, high=size)
