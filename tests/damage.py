@@ -173,8 +173,7 @@ class Trials:
         try:
             with warnings.catch_warnings(action="error"):
                 getattr(self, kind)(random)
-        except PunaError as error:
-            assert len(str(error)) < 1000 and "\n" not in str(error), str(error)[:2000]
+        except PunaError:
             return True
         return False
 

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Set
 from typing import Any, TextIO
 
 from puna.commands.bench_rows import DEFAULTS, Row
-from puna.commands.terminal import one_line
-from puna.errors import PunaError
+from puna.errors import PunaError, one_line
 
 
 class Table:

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from puna.commands.terminal import one_line
 from puna.engine.cache import cache_bytes
-from puna.errors import PunaError
+from puna.errors import PunaError, one_line
 from puna.kernels.formats.cache import CacheType
 from puna.models.architectures import describe
 from puna.models.source import ModelSource

@@ -16,6 +16,7 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from puna.commands import terminal
+from puna.errors import one_line
 
 
 def line_editor(commands: Iterable[str]) -> Callable[[], str]:
@@ -54,7 +55,7 @@ class _Commands(Completer):
         word, space, rest = document.text_before_cursor.partition(" ")
         if space and word in ("/save", "/load"):
             for found in PathCompleter(expanduser=True).get_completions(Document(rest), complete_event):
-                yield Completion(found.text, found.start_position, terminal.one_line(found.display_text))
+                yield Completion(found.text, found.start_position, one_line(found.display_text))
         elif word and not space:
             yield from (Completion(name, -len(word)) for name in self._commands if name.startswith(word))
 

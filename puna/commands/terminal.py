@@ -7,16 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+from puna.errors import one_line
+
 _CONTROL_BUT_LAYOUT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty()
-
-
-def one_line(text: str) -> str:
-    return _CONTROL.sub(_spelled, text)
 
 
 def note(message: str) -> None:
@@ -84,8 +81,4 @@ def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
 
 
 def _harmless(text: str) -> str:
-    return _CONTROL_BUT_LAYOUT.sub(_spelled, text.replace("\r", ""))
-
-
-def _spelled(match: re.Match[str]) -> str:
-    return match[0].encode("unicode_escape").decode()
+    return one_line(text.replace("\r", ""), _CONTROL_BUT_LAYOUT)

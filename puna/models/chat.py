@@ -94,7 +94,7 @@ class ChatTemplate:
                 )
             self._worker = worker
         if "error" in reply:
-            reason = "".join(c if c.isprintable() else " " for c in reply["error"])
+            reason = " ".join(reply["error"].split())
             raise self._source.error(f"the chat template failed: {reason}")
         return reply["text"]
 

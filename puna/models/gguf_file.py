@@ -19,6 +19,7 @@ MAX_HEADER_BYTES = 64 << 20
 MAX_STRINGS = 2_000_000
 MAX_STRING_BYTES = 32 << 20
 MAX_ENTRIES = 65_536
+MAX_NAME = 1024
 
 STRING, ARRAY = 8, 9
 NUMBER_TYPES = {
@@ -131,7 +132,7 @@ class _Header:
 
     def name(self) -> str:
         name = self._string()
-        if not (0 < len(name) <= 1024 and name.isprintable()):
+        if not (0 < len(name) <= MAX_NAME and name.isprintable()):
             raise self.damaged(f"the name that ends at byte {self.position} is not text")
         return name
 

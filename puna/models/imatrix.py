@@ -10,7 +10,7 @@ import numpy as np
 from puna.errors import PunaError
 from puna.kernels.operands import Floats
 from puna.kernels.quantizing.recoding import usable_importance
-from puna.models.gguf_file import read_gguf
+from puna.models.gguf_file import MAX_ENTRIES, MAX_NAME, read_gguf
 from puna.models.mapped import map_file
 from puna.models.source import ModelSource
 from puna.models.vectors import floats
@@ -43,8 +43,11 @@ def _legacy_entries(path: Path) -> Iterator[tuple[str, Floats]]:
     """A count of entries, each of which has a name, a number of calls and an array."""
     content, at = map_file(path), 4
     try:
-        for _ in range(struct.unpack_from("<I", content)[0]):
-            (length,) = struct.unpack_from("<I", content, at)
+        if (entries := struct.unpack_from("<I", content)[0]) > MAX_ENTRIES:
+            raise ValueError
+        for _ in range(entries):
+            if (length := struct.unpack_from("<I", content, at)[0]) > MAX_NAME:
+                raise ValueError
             name, _, count = struct.unpack_from(f"<{length}sII", content, at + 4)
             yield name.decode(), np.frombuffer(content, "<f4", count, at + 12 + length)
             at += 12 + length + 4 * count

@@ -44,6 +44,7 @@ def require_memory(backend: Backend, byte_count: int, purpose: str, remedy: str)
         )
 
 
+@np.errstate(all="ignore")  # damaged weights are reported once, when their logits turn out NaN
 def load_decoder(
     source: ModelSource,
     architecture: Architecture,

@@ -180,7 +180,6 @@ def test_a_full_context_is_reported(puna, tiny):
         (["-r", ""], "stop string"),
         (["-p", "\udcff"], "not UTF-8"),
         (["-l", "5=1"], "-l takes a token id"),
-        (["-l", "99999+1"], "99999"),
         (["-j", "{}", "--regex", "a"], "only one of"),
         (["-j", "{"], "JSON"),
         (["--grammar-file", "missing.gbnf"], "missing.gbnf: No such file"),
@@ -202,6 +201,20 @@ def test_a_cut_or_foreign_file(refusal, tiny, tmp_path):
     for content, message in (tiny.read_bytes()[:100_000], "incomplete"), (b"<html>" * 9, "not a GGUF"):
         (tmp_path / "m.gguf").write_bytes(content)
         assert message in refusal("run", "-m", tmp_path / "m.gguf", "-p", "a")
+
+
+def test_ids_outside_the_vocabulary_are_refused_before_the_weights_load(refusal, tiny, tmp_path, monkeypatch):
+    monkeypatch.delattr("puna.engine.model.place")
+    path = write_tiny(tmp_path / "m.gguf", metadata={"tokenizer.ggml.eos_token_id": 515})
+    assert "eos_token_id should be a whole number from 0 to 514" in refusal("run", "-m", path, "-p", "a")
+    for command in ["run", "-p", "a"], ["serve", "--port", 0]:
+        assert "names token 515" in refusal(*command, "-m", tiny, "-l", "515+1")
+
+
+def test_a_script_that_asks_for_a_chat_gets_one_answer(puna, chatty, monkeypatch):
+    give_stdin(monkeypatch, b"")
+    once, chatting = (puna("run", "-m", chatty, "-p", "hi", *FIXED, *flags) for flags in ([], ["-cnv"]))
+    assert chatting[:2] == once[:2] and once.out
 
 
 @pytest.mark.parametrize(

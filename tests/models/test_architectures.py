@@ -11,6 +11,8 @@ from tests.tiny_model import tiny_source, vector
     ("metadata", "tensors", "message"),
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba' is not supported"),
+        ({"general.architecture": "a" * 10**6}, {}, "'a{400,500}[.]{3}a{200,400}' is not supported"),
+        ({}, {"\x1b[2J\n": vector([1])}, r"tensor \\x1b\[2J\\n would go unused"),
         ({"llama.expert_count": 8}, {}, "llama.expert_used_count is missing"),
         ({"llama.rope.scaling.type": "ntk"}, {}, "RoPE scaling 'ntk' is not supported"),
         ({"llama.rope.dimension_count": 15}, {}, "should be even"),
