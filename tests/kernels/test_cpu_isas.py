@@ -106,7 +106,7 @@ def test_every_one_byte_scale(forced, name):
     np.testing.assert_array_equal(forced.dequantize(forced.load_matrix([tensor])), weights(tensor))
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("IQ1_M", 9), ("Q2_0", 1), ("MXFP4", 1)])
+@pytest.mark.parametrize(("name", "tokens"), [("IQ1_M", 9), ("Q2_0", 1), ("MXFP4", 1), ("FP8", 20)])
 def test_weights_left_in_their_file_are_reordered_at_each_use(name, tokens):
     with closing(CpuBackend(threads=2, poison=True, repack_bytes=0)) as backend:
         product = make(backend, "project", name, 43, 512, tokens)

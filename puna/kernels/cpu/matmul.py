@@ -52,11 +52,11 @@ Outcome = Callable[[Value, Value], Value]
 
 
 def scratch_bytes(isa: Isa, columns: int) -> int:
-    """For one thread: a tile's sums, and a strip at 4 bytes a weight, or at 2 beside a repacked panel.
+    """For one thread: a tile's sums, a strip and a repacked panel, at up to 4 bytes a weight.
 
     It is the same for every tile, since the calls of one stage must agree on which bytes are whose.
     """
-    return 4 * MOST_PANELS * isa.lanes * (amx.TOKENS + columns + LINE_BYTES)
+    return 4 * (MOST_PANELS + 1) * isa.lanes * (amx.TOKENS + columns + LINE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ class Strip:
         decode = {Method.DECODE_AND_SWEEP: products.decode, Method.AMX: amx.decode}.get(tile.method)
         if not mapped and not decode:
             return [self.weights[self.index(p)] for p in range(tile.panels)]
-        room = self.blocks * (format.block_weights * isa.lanes * (2 if decode else 4)) + LINE_BYTES
+        weight_bytes = 2 if decode and format.quantized else 4
+        room = self.blocks * (format.block_weights * isa.lanes * weight_bytes) + LINE_BYTES
         with b.loop(0, tile.panels) as p:
             source = self.weights[self.index(p)]
             if mapped:

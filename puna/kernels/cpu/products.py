@@ -5,7 +5,6 @@ Each lane sums one row of weights, so nothing is summed across lanes.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 
 from puna.kernels.cpu.activations import PACKET_COLUMNS, Form, Packet
 from puna.kernels.cpu.blocks import Block, Stream, panel_block
@@ -13,7 +12,7 @@ from puna.kernels.cpu.builder import F32, I32, Pointer, Table, Value
 from puna.kernels.cpu.isa import Isa
 from puna.kernels.cpu.readers import read
 from puna.kernels.cpu.tiles import Method, Tile
-from puna.kernels.formats import Format
+from puna.kernels.formats import FORMATS, Format
 
 _DECODED = "decoded"
 
@@ -34,6 +33,9 @@ def _stream(block: Block) -> Stream:
     if format.name == _DECODED:
         yield from (block.word(offset) for offset in range(0, format.block_bytes, 4))
         return
+    if not format.quantized:
+        yield from read(block)
+        return
     stream, shift = read(block), _shift(block.isa, format)
     zero = float(format.zero - shift)
     for _ in range(format.block_weights // format.group):
@@ -46,7 +48,9 @@ def _stream(block: Block) -> Stream:
 
 
 def _decoded(isa: Isa, format: Format) -> Format:
-    """The format of a quantized panel whose stream has been written out."""
+    """The format of a panel whose stream has been written out."""
+    if not format.quantized:
+        return FORMATS["F32"]
     size = PACKET_COLUMNS // format.group * (format.group + 4 + 4 * _has_minimum(isa, format))
     return replace(format, name=_DECODED, block_weights=PACKET_COLUMNS, block_bytes=size)
 
@@ -96,8 +100,12 @@ def _add_floats(sums: Pointer, blocks: Sequence[Block], x: Sequence[Pointer]) ->
     with sums.b.loop(0, width, step := min(width, 4)) as first:
         streams = [read(replace(block, column=first)) for block in blocks]
         for column in range(step):
-            for slot, (row, weight) in enumerate(product(x, map(next, streams))):
-                sums[slot] = weight.fma(row[first + column], sums[slot])
+            weights = [next(stream) for stream in streams]
+            for t, row in enumerate(x):
+                value = row[first + column]
+                # Pinned, or LLVM loads several tokens' values ahead and spills a sum.
+                for slot, weight in enumerate(weights, t * len(weights)):
+                    sums[slot] = weight.fma(value, sums[slot]).pinned()
 
 
 def multiply_tile(
@@ -112,7 +120,8 @@ def multiply_tile(
     """Fill `results` with a vector of sums for each panel, token after token."""
     distance = tile.prefetch_bytes
     if tile.method is Method.DECODE_AND_SWEEP:
-        format, blocks, distance = _decoded(isa, format), blocks * (format.block_weights // PACKET_COLUMNS), 0
+        decoded = _decoded(isa, format)
+        format, blocks, distance = decoded, blocks * (format.block_weights // decoded.block_weights), 0
     b, size, x = results.b, tile.tokens * tile.panels, [inputs[t] for t in range(tile.tokens)]
     # Where the integer sums need the registers, an update in memory beats the spills that LLVM would choose.
     in_registers = not format.quantized or 2 * size + len(panels) + 4 <= isa.registers

@@ -57,7 +57,8 @@ def choose_tile(isa: Isa, format: Format, tokens: int) -> Tile:
     roomy, grid = isa.registers > 16, format.name in GRIDS
     if tokens > (_FEW_GRID_TOKENS if grid else 2 * _FEW_TOKENS if format.bits == 8 else _FEW_TOKENS):
         if not format.quantized:
-            return Tile(Method.SWEEP, 4 if roomy else 2, 6)
+            method = Method.DECODE_AND_SWEEP if format.name == "FP8" else Method.SWEEP
+            return Tile(method, 4 if roomy else 2, 6)
         if isa.matrix_unit and tokens >= amx.TOKENS:
             return Tile(Method.AMX, amx.PANELS, amx.TOKENS, 4096)
         shape = (3, 4) if roomy else (3, 3) if format.bits == 8 else (2, 4)
