@@ -70,20 +70,16 @@ def quantize_tensor(
     span = (format if format.has_minimum else whole).block_weights
     recipe = ScaledRecipe(type_name, span, threads=threads)
 
+    def quantized(values: Array) -> Bytes:
+        result = recipe.quantize(xp.asarray(values))
+        if isinstance(result, Hqq):
+            packed, scale, zero = map(on_host, result[:3])
+            return hqq_tensor(result._replace(packed=packed, scale=scale, zero=zero), label).data
+        return scaled_tensor(type_name, on_host(result.codes), on_host(result.scales), result.block, label).data
+
     def make() -> Bytes:
-        out, done = np.empty(format.byte_count(prod(tensor.shape)), np.uint8), 0
-        for values in _bands(tensor, max(1, _BAND_WEIGHTS // columns // span) * span):
-            result = recipe.quantize(xp.asarray(values))
-            if isinstance(result, Hqq):
-                packed, scale, zero = map(on_host, result[:3])
-                piece = hqq_tensor(result._replace(packed=packed, scale=scale, zero=zero), label)
-            else:
-                piece = scaled_tensor(
-                    type_name, on_host(result.codes), on_host(result.scales), result.block, label
-                )
-            out[done : done + piece.nbytes] = piece.data
-            done += piece.nbytes
-        return out
+        pieces = list(map(quantized, _bands(tensor, max(1, _BAND_WEIGHTS // columns // span) * span)))
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     return Tensor(format, tensor.shape, make)
 

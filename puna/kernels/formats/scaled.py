@@ -52,13 +52,15 @@ def pack(format: Format, blocks: Bytes, codes: Bytes, scales: NDArray[Any], zero
     if zeros is not None:
         headers[:, 1] = zeros.reshape(-1)
     for first, width in planes(format.bits):
-        words = np.ascontiguousarray(codes).reshape(-1).view(np.uint32).reshape(-1, 8 // width)
+        words = np.ascontiguousarray(codes).reshape(-1).view(np.uint32)
         if width != format.bits:
             words = words >> first & (2**width - 1) * 0x01010101
-        merged: NDArray[Any] = words[:, 0]
-        for place in range(1, 8 // width):
-            merged = merged | words[:, place] << place * width
-        _plane(format, blocks, first, width)[:] = merged.view(np.uint8).reshape(len(blocks), -1)
+        for filled in (bits for bits in (1, 2, 4) if bits >= width):  # of each byte, so far
+            pairs = words.view(np.uint64)
+            words = (pairs | pairs >> 32 - filled).astype(np.uint32)
+        plane = _plane(format, blocks, first, width)
+        whole = np.dtype((np.void, plane.shape[1]))  # NumPy is slow to copy short rows
+        plane.view(whole)[:, 0] = words.view(whole)
 
 
 def decode(format: Format, blocks: Bytes) -> NDArray[np.float32]:
@@ -92,6 +94,5 @@ def random_blocks(format: Format, count: int, deviation: float, generator: np.ra
 
 
 def _plane(format: Format, blocks: Bytes, first: int, width: int) -> Bytes:
-    return blocks[:, HEADER_BYTES + format.block_weights * first // 8 :][
-        :, : format.block_weights * width // 8
-    ]
+    start = HEADER_BYTES + format.block_weights * first // 8
+    return blocks[:, start : start + format.block_weights * width // 8]
