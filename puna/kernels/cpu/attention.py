@@ -209,10 +209,8 @@ def attend(
 
     with b.loop(0, (rows + (tile_rows - 1)) // tile_rows * tile_rows) as row:
         state, real = _State.of(heads, block, row), row.min(rows - 1)
-        query, turn = (
-            _head(heads, qkv, task, kv_head, real),
-            turns[_field(task, "token") + real // heads.share],
-        )
+        query = _head(heads, qkv, task, kv_head, real)
+        turn = turns[_field(task, "token") + real // heads.share]
         with b.loop(0, heads.size, isa.lanes) as at:
             state.query[at] = _rotate(b, query + at, turn + at, isa.lanes) * (scale * LOG2_E)
             state.values[at] = b.constant(F32[isa.lanes], 0.0)

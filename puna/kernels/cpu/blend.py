@@ -73,12 +73,10 @@ def blend(
                 y = y * factor * (weight + at).load(lanes)
             if recipe.centred:
                 y += (bias + at).load(lanes)
-            if recipe.activation:
-                y *= (
-                    gate
-                    if recipe.one_gate
-                    else activate(recipe.activation, (gates[token] + first + at).load(lanes))
-                )
+            if recipe.activation and recipe.one_gate:
+                y *= gate
+            elif recipe.activation:
+                y *= activate(recipe.activation, (gates[token] + first + at).load(lanes))
             target[at] = (y + (target + at).load(lanes) if recipe.add else y) * scale.to(F32)
 
         _sweep(b, group, write)

@@ -127,9 +127,8 @@ def convolve(
             with b.loop(key_head, shape.value_heads, shape.key_heads) as head:
                 _, _, value, pair = shape.columns(head)
                 mix(value, shape.value_size)
-                row[pair] = exp(
-                    decay[head] * softplus(rates[token][head + shape.value_heads] + step_bias[head])
-                )
+                step = softplus(rates[token][head + shape.value_heads] + step_bias[head])
+                row[pair] = exp(decay[head] * step)
                 row[pair + 1] = activate("sigmoid", rates[token][head])
 
 

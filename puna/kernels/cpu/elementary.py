@@ -40,9 +40,8 @@ def log(x: Value) -> Value:
     exponent = ((x.view(I32) + (0x3F800000 - _ROOT_HALF_BITS)) >> 23) - 127
     mantissa = (x.view(I32) - (exponent << 23)).view(F32)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    return _polynomial(ratio * ratio, (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)).fma(
-        ratio, exponent.to(F32) * (1 / LOG2_E)
-    )
+    series = _polynomial(ratio * ratio, (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0))
+    return series.fma(ratio, exponent.to(F32) * (1 / LOG2_E))
 
 
 def tanh(x: Value) -> Value:

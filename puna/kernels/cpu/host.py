@@ -52,9 +52,8 @@ def usable_cores(root: Path = _ROOT) -> int:
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
     for group in _control_groups(root, "cpu"):
-        limit = _read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us") + _read(
-            group / "cpu.cfs_period_us"
-        )
+        older = (_read(group / f"cpu.cfs_{part}_us") for part in ("quota", "period"))
+        limit = _read(group / "cpu.max") or "".join(older)
         with suppress(ValueError):
             quota, period = map(int, limit.split())
             if quota > 0:

@@ -91,9 +91,8 @@ class Group:
         def nearest(x: Value) -> tuple[Value, Value, Value]:
             x = x + line.minimum if scheme.format.has_minimum else x
             if table := scheme.table:
-                code = x.b.constant(
-                    I32[x.type.lanes], table[0][0] * 16 + table[0][1]
-                )  # with its level above it
+                # Above its four bits, the code carries its level.
+                code = x.b.constant(I32[x.type.lanes], table[0][0] * 16 + table[0][1])
                 for (below, earlier), (above, later) in pairwise(table):
                     step = x.b.constant(code.type, (above - below) * 16 + later - earlier)
                     code += (x * inverse > (below + above) / 2).select(step, 0)
