@@ -3,9 +3,12 @@
 import hashlib
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from puna.errors import PunaError
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -15,6 +18,27 @@ def cache_directory(kind: str) -> Path:
     if root := os.environ.get("PUNA_CACHE"):
         return Path(root, kind)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "puna", kind)
+
+
+def check_parent(path: Path) -> None:
+    if not os.path.isdir(path.parent):
+        raise PunaError(f"{path}: there is no folder {path.parent}")
+
+
+def check_room(path: Path, byte_count: int, remedy: str = "") -> None:
+    if byte_count > (free := shutil.disk_usage(path.parent).free):
+        problem = f"{path}: needs {byte_count >> 20:,} MiB, and its disk has {free >> 20:,} MiB free"
+        raise PunaError(f"{problem}; {remedy}" if remedy else problem)
+
+
+@contextmanager
+def writing(path: Path, byte_count: int) -> Iterator[None]:
+    """Around the writing of a large file or folder: looks for room first, and names it in any failure."""
+    try:
+        check_room(path, byte_count)
+        yield
+    except OSError as error:
+        raise PunaError(f"{path}: cannot be written: {error.strerror or error}") from error
 
 
 @contextmanager

@@ -1,60 +1,25 @@
 """`puna quantize`: a GGUF or a checkpoint to a model of another type."""
 
 import os
-import re
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from puna.commands import quantize_report as report
 from puna.commands import terminal
 from puna.commands.flags import flag
+from puna.commands.mix_flags import MixFlags
 from puna.errors import PunaError
+from puna.storage import check_parent
 
 if TYPE_CHECKING:
-    from puna.kernels.formats import Format
-    from puna.models.mixes import Recipe
     from puna.models.source import ModelSource
-
-
-@dataclass(frozen=True)
-class MixFlags:
-    TITLE: ClassVar = "GGUF mixes"
-
-    imatrix: Annotated[Path | None, flag("--imatrix FILE", "An importance matrix from llama-imatrix.")] = None
-    pure: Annotated[bool, flag("--pure", "Give no tensor more bits than the type has.")] = False
-    by_pattern: Annotated[
-        list[str] | None,
-        flag("--tensor-type REGEX=FORMAT", "For the tensors that match. It may be repeated."),
-    ] = None
-    output: Annotated[str | None, flag("--output-tensor-type FORMAT", "For the output matrix.")] = None
-    embedding: Annotated[str | None, flag("--token-embedding-type FORMAT", "For the embeddings.")] = None
-    leave_output: Annotated[bool, flag("--leave-output-tensor", "Keep the output matrix's format.")] = False
-
-    def recipe(self, source: "ModelSource", type_name: str, requantize: bool) -> "Recipe":
-        from puna.models.imatrix import read_imatrix
-        from puna.models.mixes import Recipe, output_name
-
-        output = re.compile(f"^{re.escape(output_name(source))}$")
-        overrides = [(re.compile("token_embd"), _format(self.embedding))] if self.embedding else []
-        if (
-            self.leave_output
-            and (tensor := source.tensors.get(output_name(source)))
-            and tensor.format.in_gguf
-        ):
-            overrides.append((output, tensor.format))
-        if self.output:
-            overrides.append((output, _format(self.output)))
-        overrides += map(_override, self.by_pattern or ())
-        importances = read_imatrix(self.imatrix, source) if self.imatrix else {}
-        return Recipe(type_name, importances, self.pure, overrides, requantize)
 
 
 def quantize(
@@ -102,10 +67,8 @@ def quantize(
                 f"{type_name} has no mixes: --imatrix, --pure and the overrides are for GGUF types"
             )
         check_folder(out)
-        folder, xp = (
-            open_original(model, offline=offline).path,
-            array_module(None if dry_run else open_device()),
-        )
+        folder = open_original(model, offline=offline).path
+        xp = array_module(None if dry_run else open_device())
         with _interruptible(out):
             before, after, bits, error = write_folder(
                 folder,
@@ -136,32 +99,11 @@ def quantize(
     report.summarize(out, type_name, source.weight_bytes, result.weight_bytes, bits, nmse)
 
 
-def _format(name: str) -> "Format":
-    from puna.kernels.formats import FORMATS
-    from puna.kernels.formats.schemes import SCHEMES
-
-    if name.upper() not in (known := ["F32", "F16", "BF16", *SCHEMES]):
-        raise PunaError(f"a tensor cannot be written as {name!r}; the choices are {', '.join(known)}")
-    return FORMATS[name.upper()]
-
-
-def _override(text: str) -> tuple[re.Pattern[str], "Format"]:
-    pattern, _, name = text.rpartition("=")
-    if not pattern:
-        raise PunaError(f"--tensor-type takes REGEX=FORMAT, such as ffn_down=Q6_K, not {text!r}")
-    try:
-        return re.compile(pattern, re.IGNORECASE), _format(name)
-    except re.error as error:
-        raise PunaError(f"--tensor-type: {pattern!r} is not a regular expression: {error}") from error
-
-
 def _check_output(out: Path) -> None:
     """Before any download. An older GGUF may be replaced, but nothing else."""
-    if not os.path.isdir(out.parent):
-        raise PunaError(f"{out}: there is no folder {out.parent}")
-    if os.path.exists(out) and not (
-        out.is_file() and (out.suffix.lower() == ".gguf" or not out.stat().st_size)
-    ):
+    check_parent(out)
+    replaceable = os.path.isfile(out) and (out.suffix.lower() == ".gguf" or not out.stat().st_size)
+    if os.path.exists(out) and not replaceable:
         raise PunaError(f"{out}: exists and is not a .gguf file, so it is left alone; give another name")
 
 

@@ -3,7 +3,6 @@
 After the header come the tokens of every chunk, then one distribution for each scored position.
 """
 
-import shutil
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ import numpy as np
 from puna.engine.perplexity import MIN_CONTEXT, Chunks, scored_positions
 from puna.errors import PunaError
 from puna.kernels.scoring import Distributions, distribution_type
-from puna.storage import replacing
+from puna.storage import check_parent, check_room, replacing
 
 _MAGIC = b"_logits_"
 _HEADER = struct.Struct("<8siii")  # magic, context, vocabulary, chunks
@@ -50,15 +49,11 @@ def read_base(path: Path, vocabulary: int) -> Base:
 @contextmanager
 def writing_base(path: Path, chunks: Chunks, vocabulary: int) -> Iterator[BinaryIO]:
     """The file, ready for its distributions. It appears only if the block succeeds."""
-    if not path.parent.is_dir():
-        raise PunaError(f"{path}: there is no folder {path.parent}")
+    check_parent(path)
     if path.exists() and not _replaceable(path):
         raise PunaError(f"{path}: exists and is not a file of logits, so it is left alone; give another name")
     count, context = chunks.shape
-    if (needed := _file_bytes(count, context, vocabulary)) > (free := shutil.disk_usage(path.parent).free):
-        raise PunaError(
-            f"{path}: needs {needed >> 20:,} MiB, and its disk has {free >> 20:,}; lower --chunks"
-        )
+    check_room(path, _file_bytes(count, context, vocabulary), "lower --chunks")
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(_HEADER.pack(_MAGIC, context, vocabulary, count) + chunks.astype("<i4").tobytes())
         yield file

@@ -1,9 +1,7 @@
 """A model in another GGUF type: written to a file piece by piece, or made tensor by tensor as it loads."""
 
-import shutil
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -13,16 +11,16 @@ from types import ModuleType
 
 import numpy as np
 
-from puna.errors import PunaError
-from puna.kernels.formats import FORMATS, Format, Tensor
+from puna.kernels.formats import FORMATS, Bytes, Format, Tensor
 from puna.kernels.operands import Floats
-from puna.kernels.quantizing.recoding import Bytes, Recoded, in_order, joined, pieces
+from puna.kernels.quantizing.recoding import Recoded, in_order, joined, pieces
 from puna.kernels.rounding import ceil_div
 from puna.models.gguf_header import header, padding
 from puna.models.mixes import FILE_TYPES, SCALED_TYPES, Recipe, check_type, choose_formats
+from puna.models.progress import progress_bar
 from puna.models.source import ModelSource
 from puna.models.vectors import decode
-from puna.storage import replacing
+from puna.storage import replacing, writing
 
 _QUANTIZATION_VERSION = 2
 _BAND_WEIGHTS = 1 << 22
@@ -63,28 +61,24 @@ class Conversion:
         tensors, start = result.tensors, header(result.metadata, result.tensors)
         jobs = (job for name, tensor in tensors.items() for job in self._jobs(name, tensor.format))
         squares = {}
-        try:
-            if (needed := len(start) + result.weight_bytes) > (free := shutil.disk_usage(path.parent).free):
-                raise PunaError(f"{path}: needs {needed >> 20} MiB, and its disk has {free >> 20} MiB free")
-            with (
-                replacing(path) as temporary,
-                temporary.open("wb") as file,
-                closing(in_order(jobs, self.threads)) as done,
-                _bar("Converting", result.weight_bytes, progress) as advance,
-            ):
-                file.write(start)
-                for name, tensor in tensors.items():
-                    left, error, energy = tensor.nbytes, 0.0, 0.0
-                    while left:
-                        piece = next(done)
-                        file.write(piece.data)
-                        advance(piece.data.size)
-                        left -= piece.data.size
-                        error, energy = error + piece.error, energy + piece.energy
-                    file.write(padding(tensor.nbytes))
-                    squares[name] = error, energy
-        except OSError as error:
-            raise PunaError(f"{path}: cannot be written: {error.strerror or error}") from error
+        with (
+            writing(path, len(start) + result.weight_bytes),
+            replacing(path) as temporary,
+            temporary.open("wb") as file,
+            closing(in_order(jobs, self.threads)) as done,
+            progress_bar("Converting", result.weight_bytes, progress) as advance,
+        ):
+            file.write(start)
+            for name, tensor in tensors.items():
+                left, error, energy = tensor.nbytes, 0.0, 0.0
+                while left:
+                    piece = next(done)
+                    file.write(piece.data)
+                    advance(piece.data.size)
+                    left -= piece.data.size
+                    error, energy = error + piece.error, energy + piece.energy
+                file.write(padding(tensor.nbytes))
+                squares[name] = error, energy
         return squares
 
     def _bytes(self, name: str, format: Format) -> Bytes:
@@ -127,13 +121,17 @@ def convert(source: ModelSource, path: Path, type_name: str | None, *, progress:
 
 
 def quantized(
-    source: ModelSource, type_name: str, gpu: int | None = None, threads: int | None = None
+    source: ModelSource,
+    type_name: str,
+    gpu: int | None = None,
+    threads: int | None = None,
+    notify: Callable[[str], None] = lambda _: None,
 ) -> ModelSource:
     """The model in another type. Nothing is computed until a tensor's bytes are read."""
     if (type_name := check_type(type_name)) in SCALED_TYPES:
-        from puna.models.scaled_conversion import quantize_source
+        from puna.models.scaled_loading import quantize_source
 
-        result = quantize_source(source, type_name, array_module(gpu), threads)
+        result = quantize_source(source, type_name, array_module(gpu), threads, notify)
     else:
         result = Conversion(source, Recipe(type_name), gpu, threads).result()
     if gpu is None:
@@ -156,15 +154,3 @@ def array_module(gpu: int | None) -> ModuleType:
     cupy = import_module("cupy")
     cupy.cuda.Device(gpu).use()
     return cupy
-
-
-@contextmanager
-def _bar(title: str, total: int, wanted: bool) -> Iterator[Callable[[int], object]]:
-    if not (wanted and sys.stderr.isatty()):
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        yield partial(bar.advance, bar.add_task(title, total=total))

@@ -16,6 +16,7 @@ from puna.kernels.formats import FORMATS, Format, Tensor, scaled
 from puna.models.architectures import outline, rotary
 from puna.models.mixes import favoured
 from puna.models.random_shapes import SHAPES, Settings, Shape
+from puna.models.rearranging import of_floats
 from puna.models.source import ModelSource, Value
 from puna.models.vectors import decode
 
@@ -58,14 +59,14 @@ def random_source(path: Path, shape: Shape, mix: str) -> ModelSource:
     tensors = {}
     for layer in range(5, shape.layers, 6) if shape.family == "gemma4" else ():
         # Without a window, a quarter of a head turns, and the keys serve as values.
-        tensors[rotary.DIVISORS] = _floats(np.repeat([1, 1e30, 1e30, 1e30], shape.head_size // 8))
+        tensors[rotary.DIVISORS] = of_floats(np.repeat([1, 1e30, 1e30, 1e30], shape.head_size // 8))
         del shapes[f"blk.{layer}.attn_v.weight"]
     groups: dict[tuple[str, float], dict[str, tuple[int, ...]]] = defaultdict(dict)
     for name, dimensions in shapes.items():
         if name.endswith("ssm_a"):
-            tensors[name] = _floats(-np.geomspace(0.01, 10, dimensions[0]))
+            tensors[name] = of_floats(-np.geomspace(0.01, 10, dimensions[0]))
         elif ("norm" in name and name.endswith(".weight")) or name.endswith(".scale"):
-            tensors[name] = _floats(np.ones(dimensions))
+            tensors[name] = of_floats(np.ones(dimensions))
         else:
             deviation = (
                 ROUTED_EMBEDDING_DEVIATION if shape.routed and name == "token_embd.weight" else DEVIATION
@@ -98,10 +99,6 @@ def shape_metadata(shape: Shape) -> dict[str, Value]:
     return metadata | _vocabulary(shape.vocabulary)
 
 
-def _floats(values: NDArray[np.float64]) -> Tensor:
-    return Tensor(FORMATS["F32"], values.shape, values.astype(np.float32).view(np.uint8))
-
-
 def random_blocks(
     format: Format, block_count: int, deviation: float, generator: np.random.Generator
 ) -> NDArray[np.uint8]:
@@ -123,12 +120,7 @@ def random_blocks(
     centred = format.has_minimum and format.bits > 1  # Q1_0's minimum is its scale
     unit = [1.0, -float(sample(1, 0).mean() / sample(0, 1).mean())] if centred else [1.0]
     _set_factors(format, blocks, np.multiply(unit, deviation / sample(*unit).std()).tolist())
-    if format.name in (
-        "Q4_0",
-        "Q5_0",
-        "Q8_0",
-        "IQ4_NL",
-    ):  # their levels are lopsided, so scales take both signs
+    if format.name in ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL"):  # lopsided levels, so scales take both signs
         blocks[:, 1] ^= generator.integers(2, size=block_count, dtype=np.uint8) << 7
     return blocks.reshape(-1)
 

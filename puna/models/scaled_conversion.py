@@ -1,11 +1,10 @@
-"""Quantizes a model to FP8, INT8 or HQQ: as it is loaded, or into a folder that transformers reads."""
+"""Quantizes a checkpoint to FP8, INT8 or HQQ, into a folder that transformers reads."""
 
 import json
 import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from itertools import product
 from math import gcd, isfinite, prod
 from pathlib import Path
@@ -14,28 +13,24 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Tensor
-from puna.kernels.formats.scaled import LEAST_BLOCK, Bytes, fitted
-from puna.kernels.quantizing.arrays import STORAGE, Array, for_each_band, narrowed, on_host, widened
-from puna.kernels.quantizing.assembly import hqq_tensor, scaled_tensor
+from puna.kernels.formats.scaled import LEAST_BLOCK
+from puna.kernels.quantizing.arrays import STORAGE, Array, for_each_band, narrowed, widened
 from puna.kernels.quantizing.hqq import Hqq, dequantize_hqq
 from puna.kernels.quantizing.scaling import dequantize_scaled
+from puna.models.progress import progress_bar
 from puna.models.rearranging import rows_of
 from puna.models.safetensors_file import WEIGHTS, Entry, read_json, read_stored, write_safetensors
-from puna.models.scaled_checkpoint import as_array, logical_tensors, quantization
+from puna.models.scaled_checkpoint import logical_tensors, quantization
 from puna.models.scaled_recipe import NOT_TEXT, ScaledRecipe
-from puna.models.source import Fields, ModelSource
-from puna.models.vectors import floats
+from puna.models.source import Fields
+from puna.models.vectors import float_bands
+from puna.storage import check_parent, writing
 
-# The layers' large matrices, by GGUF's names and by transformers'. Routers and the like keep their type.
-_LOADED = re.compile(
-    r"blk\.\d+\.(attn_(q|k|v|qkv|output|gate)|ffn_(gate|up|down|gate_up)(_exps|_shexp)?|ssm_out)\.weight"
-)
 _WRITTEN = re.compile(rf"(?!{NOT_TEXT}|.*in_proj_[ab]).*layers\.\d+\..*(_proj\w*|\.w[123])\.weight")
+"""The layers' large matrices. Routers and the like keep their type."""
 _STACKED = re.compile(r"(.*experts)\.(gate_up|down)_proj")
 _BAND_WEIGHTS = 1 << 26
 
@@ -48,46 +43,9 @@ class Written(NamedTuple):
     """Over the matrices that were quantized; 0 after a dry run."""
 
 
-def quantize_source(
-    source: ModelSource, type_name: str, xp: ModuleType, threads: int | None = None
-) -> ModelSource:
-    """Each matrix is quantized when it is read. `xp` is NumPy or CuPy."""
-    tensors = dict(source.tensors)
-    for name, tensor in source.tensors.items():
-        if _LOADED.fullmatch(name) and tensor.format.name != type_name:
-            tensors[name] = quantize_tensor(tensor, type_name, xp, f"{source.path}: tensor {name}", threads)
-    metadata = {key: value for key, value in source.metadata.items() if key != "general.file_type"}
-    return replace(source, metadata=metadata, tensors=tensors)
-
-
-def quantize_tensor(
-    tensor: Tensor, type_name: str, xp: ModuleType, label: str, threads: int | None = None
-) -> Tensor:
-    """Left as it is unless its rows are a multiple of 32 long. `label` names it in errors."""
-    whole, columns = FORMATS[type_name], tensor.shape[-1]
-    if (format := fitted(whole, columns, columns)) is None:
-        return tensor
-    span = (format if format.has_minimum else whole).block_weights
-    recipe = ScaledRecipe(type_name, span, threads=threads)
-
-    def quantized(values: Array) -> Bytes:
-        result = recipe.quantize(xp.asarray(values))
-        if isinstance(result, Hqq):
-            packed, scale, zero = map(on_host, result[:3])
-            return hqq_tensor(result._replace(packed=packed, scale=scale, zero=zero), label).data
-        return scaled_tensor(type_name, on_host(result.codes), on_host(result.scales), result.block, label).data
-
-    def make() -> Bytes:
-        pieces = list(map(quantized, _bands(tensor, max(1, _BAND_WEIGHTS // columns // span) * span)))
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-    return Tensor(format, tensor.shape, make)
-
-
 def check_folder(out: Path) -> None:
     """Nothing is ever replaced."""
-    if not os.path.isdir(out.parent):
-        raise PunaError(f"{out}: there is no folder {out.parent}")
+    check_parent(out)
     if os.path.lexists(out) and (out.is_symlink() or not out.is_dir() or not out.name or any(out.iterdir())):
         raise PunaError(f"{out}: exists, so it is left alone; name a new folder")
 
@@ -123,16 +81,11 @@ def write_folder(
     writer = _Writer(config, _experts_apart(config, logical_tensors(config, stored)), type_name, xp, threads)
     size = sum(entry.nbytes for entry in writer.entries.values())
     if not dry_run:
-        try:
-            if size > (free := shutil.disk_usage(out.parent).free):
-                raise PunaError(f"{out}: needs {size >> 20} MiB, and its disk has {free >> 20} MiB free")
-            with TemporaryDirectory(".part", f".{out.name}.", out.parent) as temporary:
-                writer.write(inner := Path(temporary, "model"), progress)
-                if out.exists():
-                    out.rmdir()  # which fails unless it is still empty
-                inner.rename(out)
-        except OSError as error:
-            raise PunaError(f"{out}: cannot be written: {error.strerror or error}") from error
+        with writing(out, size), TemporaryDirectory(".part", f".{out.name}.", out.parent) as temporary:
+            writer.write(inner := Path(temporary, "model"), progress)
+            if out.exists():
+                out.rmdir()  # which fails unless it is still empty
+            inner.rename(out)
     weights = sum(prod(tensor.shape) for tensor in writer.tensors.values())
     before = sum(tensor.nbytes for tensor in stored.values())
     return Written(before, size, 8 * size / weights, writer.error / (writer.power or 1))
@@ -182,21 +135,22 @@ class _Writer:
         self.recipe = ScaledRecipe(type_name, gcd(FORMATS[type_name].block_weights, *sides), dtype, threads)
         self.entries: dict[str, Entry] = {}
         for name, tensor in tensors.items():
-            kept = {
-                name: Entry(tensor.format.name if tensor.format.block_weights == 1 else dtype, tensor.shape)
-            }
-            self.entries |= self.recipe.entries(name, tensor.shape) if name in self.chosen else kept
+            if name in self.chosen:
+                self.entries |= self.recipe.entries(name, tensor.shape)
+            else:
+                plain = tensor.format.block_weights == 1
+                self.entries[name] = Entry(tensor.format.name if plain else dtype, tensor.shape)
 
     def write(self, out: Path, progress: bool) -> None:
         out.mkdir()
-        console = Console(stderr=True)
-        quiet = not (progress and console.is_terminal)
-        names = track(
-            self.tensors, f"Writing {self.recipe.name}", console=console, transient=True, disable=quiet
-        )
-        write_safetensors(
-            out / WEIGHTS, self.entries, (piece for name in names for piece in self._pieces(name))
-        )
+        with progress_bar(f"Writing {self.recipe.name}", len(self.tensors), progress) as advance:
+
+            def pieces() -> Iterator[tuple[str, Array]]:
+                for name in self.tensors:
+                    yield from self._pieces(name)
+                    advance(1)
+
+            write_safetensors(out / WEIGHTS, self.entries, pieces())
         for file in self.config.path.parent.iterdir():
             wanted = file.suffix in (".json", ".jinja", ".txt", ".model") or file.name.startswith("LICENSE")
             if wanted and file.is_file() and not file.name.endswith(".index.json"):
@@ -215,14 +169,13 @@ class _Writer:
         tensor = self.tensors[name]
         weighty = name.endswith((".weight", ".bias")) and tensor.format.name in FORMATS
         if name in self.chosen:
-            (x,) = map(self.xp.asarray, _bands(tensor, tensor.shape[0]))
+            (x,) = map(self.xp.asarray, float_bands(tensor, tensor.shape[0]))
             result = self.recipe.quantize(x)
-            self._measure(
-                name, x, dequantize_hqq(result) if isinstance(result, Hqq) else dequantize_scaled(result)
-            )
+            restored = dequantize_hqq(result) if isinstance(result, Hqq) else dequantize_scaled(result)
+            self._measure(name, x, restored)
             yield from zip(self.recipe.entries(name, tensor.shape), self.recipe.contents(result), strict=True)
         elif weighty and tensor.shape and tensor.nbytes:
-            for values in _bands(tensor, _BAND_WEIGHTS // tensor.shape[-1] + 1):
+            for values in float_bands(tensor, _BAND_WEIGHTS // tensor.shape[-1] + 1):
                 self._require_finite(name, np.isfinite(widened(values)).all())
                 plain = tensor.format.block_weights == 1
                 yield name, values if plain else narrowed(values, self.recipe.dtype)
@@ -247,11 +200,3 @@ class _Writer:
             raise PunaError(
                 f"{folder}: tensor {name!r} holds NaN or infinity, or is too large for {self.recipe.name}"
             )
-
-
-def _bands(tensor: Tensor, rows: int) -> Iterator[Array]:
-    """So many rows at a time, as floats."""
-    data = tensor.data.reshape(prod(tensor.shape[:-1]), -1)
-    for band in np.split(data, range(rows, len(data), rows)):
-        piece = Tensor(tensor.format, (len(band), tensor.shape[-1]), band.reshape(-1))
-        yield as_array(piece) if piece.format.name in STORAGE else floats(piece).reshape(piece.shape)

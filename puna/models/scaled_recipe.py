@@ -72,10 +72,8 @@ class ScaledRecipe:
             return {"quant_method": "fp8", **scheme, "modules_to_not_convert": skipped}
         if self.name == "INT8":
             # Of its layouts for INT8, this is the only one whose experts transformers reads.
-            format, weights = (
-                {"format": "pack-quantized"},
-                {"num_bits": 8, "type": "int", "strategy": "channel"},
-            )
+            format = {"format": "pack-quantized"}
+            weights = {"num_bits": 8, "type": "int", "strategy": "channel", "symmetric": True}
             # Where it loads the text model alone, its modules' names lose these prefixes.
             tails = (re.sub(r"^(model\.|language_model\.)+", "", name) for name in skipped)
             patterns = [rf"re:(.*\.)?{re.escape(tail)}$" for tail in tails if not re.match(NOT_TEXT, tail)]
@@ -83,9 +81,7 @@ class ScaledRecipe:
                 "quant_method": "compressed-tensors",
                 **format,
                 "quantization_status": "compressed",
-                "config_groups": {
-                    "group_0": {"targets": ["Linear"], "weights": weights | {"symmetric": True}, **format}
-                },
+                "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, **format}},
                 "ignore": [*patterns, f"re:{NOT_TEXT}.*"],
             }
         unused = {"scale_quant_params": None, "zero_quant_params": None, "offload_meta": False}

@@ -1,17 +1,28 @@
-"""Weights as f32 on the host: a model's small tensors, such as norms, and those being converted."""
+"""Weights as floats on the host: a model's small tensors, such as norms, and those being converted."""
+
+from collections.abc import Iterator
+from math import prod
 
 import numpy as np
-from numpy.typing import NDArray
 
-from puna.kernels.formats import Format, Tensor, scaled
+from puna.kernels.formats import Bytes, Format, Tensor, scaled
 from puna.kernels.operands import Floats
+from puna.kernels.quantizing.arrays import STORAGE, Array
 
 
 def floats(tensor: Tensor) -> Floats:
     return decode(tensor.format, tensor.data)
 
 
-def decode(format: Format, blocks: NDArray[np.uint8]) -> Floats:
+def float_bands(tensor: Tensor, rows: int) -> Iterator[Array]:
+    """So many rows at a time. Floats keep their type, with bf16 as its bits."""
+    format, data = tensor.format, tensor.data.reshape(prod(tensor.shape[:-1]), -1)
+    for band in np.split(data, range(rows, len(data), rows)):
+        values = band.view(STORAGE[format.name]) if format.name in STORAGE else decode(format, band)
+        yield values.reshape(len(band), -1)
+
+
+def decode(format: Format, blocks: Bytes) -> Floats:
     """The weights of whole blocks, flat."""
     if format.name == "F32":  # nearly always, and gguf is slow to import
         return blocks.reshape(-1).view(np.float32)

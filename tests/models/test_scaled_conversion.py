@@ -10,13 +10,14 @@ import pytest
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS
-from puna.models import scaled_conversion
+from puna.models import scaled_loading
 from puna.models.checkpoint import read_checkpoint
 from puna.models.mixes import SCALED_TYPES
 from puna.models.rearranging import computed
 from puna.models.safetensors_file import read_json, read_safetensors
 from puna.models.scaled_checkpoint import logical_tensors
-from puna.models.scaled_conversion import quantize_source, write_folder
+from puna.models.scaled_conversion import write_folder
+from puna.models.scaled_loading import quantize_source
 from puna.models.source import Fields, ModelSource
 from puna.models.vectors import floats
 from tests.conftest import open_gpu
@@ -140,7 +141,7 @@ def test_a_small_disk_is_found_first_and_a_dry_run_needs_none(folder, tmp_path, 
 
 @pytest.mark.parametrize("name", SCALED_TYPES)
 def test_quantizing_at_load_takes_any_source(xp, monkeypatch, name):
-    monkeypatch.setattr(scaled_conversion, "_BAND_WEIGHTS", 1)
+    monkeypatch.setattr(scaled_loading, "_BAND_WEIGHTS", 1)
     tensors = {
         "blk.0.attn_q.weight": random_tensor("F16", 203, 96),
         "blk.0.ffn_down.weight": random_tensor("Q8_0", 130, 256),
@@ -148,7 +149,10 @@ def test_quantizing_at_load_takes_any_source(xp, monkeypatch, name):
         "blk.0.ffn_gate_inp.weight": random_tensor("F32", 8, 128),
         "output.weight": random_tensor("F16", 8, 128),
     }
-    result = quantize_source(ModelSource(Path("m"), {}, tensors), name, xp).tensors
+    notes = []
+    result = quantize_source(ModelSource(Path("m"), {}, tensors), name, xp, notify=notes.append).tensors
+    quantize_source(ModelSource(Path("m"), {}, result), name, xp, notify=notes.append)
+    assert len(notes) == 1 and "m is already Q8_0, and quantizing twice" in notes[0]
     assert [tensor.format.name for tensor in result.values()] == [name, name, "F16", "F32", "F16"]
     assert result["blk.0.ffn_down.weight"].format == FORMATS[name]
     assert all(nmse(weights(result[key]), weights(tensors[key])) < 1.5 * ERRORS[name] for key in tensors)

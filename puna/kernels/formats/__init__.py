@@ -13,6 +13,8 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
+Bytes = NDArray[np.uint8]
+
 
 @dataclass(frozen=True)
 class Format:
@@ -98,17 +100,17 @@ def lookup_table(name: str) -> NDArray[np.int8]:
     return np.array(quant.kvalues if quant.grid is None else quant.grid[0, 0], np.int8)
 
 
-class _Bytes:
+class _Contents:
     """A field that is given bytes, or a function that makes them."""
 
-    def __set__(self, tensor: "Tensor", source: NDArray[np.uint8] | Callable[[], NDArray[np.uint8]]) -> None:
+    def __set__(self, tensor: "Tensor", source: Bytes | Callable[[], Bytes]) -> None:
         assert callable(source) or source.shape == (tensor.nbytes,)
         vars(tensor)["data"] = source
 
-    def __get__(self, tensor: "Tensor | None", owner: type) -> NDArray[np.uint8]:
+    def __get__(self, tensor: "Tensor | None", owner: type) -> Bytes:
         if tensor is None:
             raise AttributeError  # which tells `dataclass` that the field has no default
-        source: NDArray[np.uint8] | Callable[[], NDArray[np.uint8]] = vars(tensor)["data"]
+        source: Bytes | Callable[[], Bytes] = vars(tensor)["data"]
         return source() if callable(source) else source
 
 
@@ -119,7 +121,7 @@ class Tensor:
     format: Format
     shape: tuple[int, ...]
     """Outermost first, as in NumPy: a matrix is (rows, columns)."""
-    data: _Bytes = _Bytes()
+    data: _Contents = _Contents()
     """Flat, and usually a read-only view of a memory-mapped file.
 
     A function given in its place is called at every read, so that a model's copies never pile up in memory.

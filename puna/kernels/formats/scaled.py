@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.kernels.formats import Format
-
-Bytes = NDArray[np.uint8]
+from puna.kernels.formats import Bytes, Format
 
 HEADER_BYTES = 4
 LEAST_BLOCK = 32

@@ -74,10 +74,8 @@ def for_each_band(
     size = _HOST_BAND if host else _DEVICE_BAND
     step = multiple * max(1, size * len(x) // (x.size * multiple))
     bands = [slice(first, min(first + step, len(x))) for first in range(0, len(x), step)]
-    quietly, threads = (
-        np.errstate(all="ignore")(work),
-        min(threads or os.cpu_count() or 1, _MOST_THREADS, len(bands)),
-    )
+    quietly = np.errstate(all="ignore")(work)
+    threads = min(threads or os.cpu_count() or 1, _MOST_THREADS, len(bands))
     if host and threads > 1:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(quietly, bands))

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from puna.errors import PunaError
-from puna.kernels.formats import FORMATS, Format, Tensor
-from puna.kernels.formats.scaled import Bytes, fitted, pack
+from puna.kernels.formats import FORMATS, Bytes, Format, Tensor
+from puna.kernels.formats.scaled import fitted, pack
 from puna.kernels.quantizing.arrays import Array, for_each_band, widened
 from puna.kernels.quantizing.hqq import Hqq, dequantize_hqq, unpack
 from puna.kernels.quantizing.scaling import Scaled, dequantize_scaled

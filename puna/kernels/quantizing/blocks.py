@@ -51,9 +51,8 @@ def dequantize(
             f"not {blocks.shape} {blocks.dtype}"
         )
     if isinstance(blocks, np.ndarray):
-        data = recoding.joined(
-            recoding.pieces(blocks.ravel(), source.block_weights, source, target), threads
-        ).data
+        jobs = recoding.pieces(blocks.ravel(), source.block_weights, source, target)
+        data = recoding.joined(jobs, threads).data
     else:
         data = recoding.dequantize_on_gpu(blocks.ravel(), source, target)
     return data.view(dtype).reshape(*outer, -1)

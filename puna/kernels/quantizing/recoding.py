@@ -8,19 +8,17 @@ from threading import Lock
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from puna.kernels.cpu import recoding as cpu
 from puna.kernels.cpu.compiler import Compiler, host_features
 from puna.kernels.cpu.host import usable_cores
 from puna.kernels.cpu.isa import choose_isa
 from puna.kernels.cuda import recoding as cuda
-from puna.kernels.formats import FORMATS, Format
+from puna.kernels.formats import FORMATS, Bytes, Format
 from puna.kernels.operands import Floats
 from puna.kernels.quantizing.arrays import Array
 from puna.kernels.rounding import ceil_div
 
-Bytes = NDArray[np.uint8]
 T = TypeVar("T")
 
 _CPU_PIECE_WEIGHTS, _GPU_PIECE_WEIGHTS = 1 << 20, 1 << 23
@@ -45,9 +43,8 @@ def pieces(
 ) -> Iterator[Callable[[], Recoded]]:
     """Jobs for runs of whole rows. Floats are always made by the CPU, which is faster than the way back."""
     on_cpu = gpu is None or not target.quantized
-    step = source.byte_count(columns) * max(
-        1, (_CPU_PIECE_WEIGHTS if on_cpu else _GPU_PIECE_WEIGHTS) // columns
-    )
+    rows = max(1, (_CPU_PIECE_WEIGHTS if on_cpu else _GPU_PIECE_WEIGHTS) // columns)
+    step = rows * source.byte_count(columns)
     recode = recode_on_cpu if on_cpu else partial(_through_gpu, gpu)
     for start in range(0, data.size, step):
         yield partial(recode, data[start : start + step], source, target, importance)
@@ -98,10 +95,8 @@ def recode_on_cpu(data: Bytes, source: Format, target: Format, importance: Float
     weights = np.ones(1, np.float32) if importance is None else _scaled(importance)
     count, tile_bytes = _weight_count(data, source), source.byte_count(cpu.TILE_WEIGHTS)
     whole, total = count // cpu.TILE_WEIGHTS, ceil_div(count, cpu.TILE_WEIGHTS)
-    out, squares = (
-        np.empty((total, target.byte_count(cpu.TILE_WEIGHTS)), np.uint8),
-        np.empty((total, 2), "f4"),
-    )
+    out = np.empty((total, target.byte_count(cpu.TILE_WEIGHTS)), np.uint8)
+    squares = np.empty((total, 2), np.float32)
     padded = np.zeros((total - whole, tile_bytes), np.uint8)
     padded.reshape(-1)[: data.size % tile_bytes] = data[whole * tile_bytes :]
     for at, tiles in (0, data[: whole * tile_bytes].reshape(whole, tile_bytes)), (whole, padded):
