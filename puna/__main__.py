@@ -2,6 +2,6 @@
 
 import sys
 
-from puna.cli import main
+from puna.cli import program
 
-sys.exit(main())
+sys.exit(program())

@@ -1,5 +1,6 @@
 """Assembles the commands, and turns whatever stops one into a line and an exit code."""
 
+import gc
 import io
 import os
 import sys
@@ -68,6 +69,15 @@ def _puna(
     """Fast GGUF inference on CUDA and on the CPU, with llama.cpp's flags."""
 
 
+def program() -> int:
+    """`main`, in a process of its own. Little of what it makes is garbage, so collecting is put off."""
+    gc.set_threshold(50_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     sys.stderr = sys.stderr or io.StringIO()  # print would otherwise fall back on standard output
     if not sys.stdout:
@@ -98,13 +108,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     group = assemble(argv[:1] if argv[0] in COMMANDS and argv[0] != "completion" else COMMANDS)
     argv = checked_arguments(group, argv)
+    command, name, settings = group, "puna", _SETTINGS
+    if len(group.commands) == 1:  # the group's flags, and --help, would have typer import pydantic
+        command, name, settings = group.commands[argv[0]], f"puna {argv.pop(0)}", {"help_option_names": []}
     try:
-        if argv[1:] == ["--help"] and (command := group.commands.get(argv[0])):
-            # Without parsing, for which typer would import pydantic.
-            print(command.get_help(typer.Context(command, info_name=f"puna {argv[0]}", **_SETTINGS)))
+        if argv == ["--help"]:
+            print(command.get_help(typer.Context(command, info_name=name, **_SETTINGS)))
         else:
-            with group.make_context("puna", argv) as context:
-                group.invoke(context)
+            with command.make_context(name, argv, **settings) as context:
+                command.invoke(context)
     except typer.Exit as done:
         return done.exit_code
     sys.stdout.flush()

@@ -4,9 +4,12 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from functools import wraps
-from typing import Any
+from functools import partial, wraps
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin
 
 import typer
 from typer._click import Context, HelpFormatter
@@ -53,6 +56,13 @@ def expanded(command: Function) -> Function:
 class Command(TyperCommand):
     """Help in groups, without rich, which is slow to import. A docstring's "Examples:" come last."""
 
+    def parse_args(self, ctx: Context, args: list[str]) -> list[str]:
+        annotations = inspect.get_annotations(self.callback) if self.callback else {}
+        for parameter in self.get_params(ctx):
+            if annotation := annotations.get(parameter.name or ""):
+                parameter.process_value = partial(_value, parameter, *get_args(annotation))  # type: ignore[method-assign]
+        return super().parse_args(ctx, args)
+
     def format_help(self, ctx: Context, formatter: HelpFormatter) -> None:
         summary, _, examples = inspect.cleandoc(self.help or "").partition("\nExamples:\n")
         self.format_usage(ctx, formatter)
@@ -68,6 +78,27 @@ class Command(TyperCommand):
                 formatter.write_dl([(spelling.ljust(30), _brief(help)) for spelling, help in records])
         if examples:
             formatter.write("\nExamples:\n" + "".join(f"  {e.strip()}\n" for e in examples.splitlines()))
+
+
+def _value(parameter: Any, kind: Any, info: Any, ctx: Context, given: Any) -> Any:
+    """Typer converts with pydantic, which takes a fifth of the start-up. So it gets only the wrong values."""
+    if isinstance(kind, UnionType):
+        [kind] = set(get_args(kind)) - {NoneType}
+    with suppress(ValueError):
+        if given is not None or not parameter.required:
+            value = given if given is None else _converted(kind, given, info.min, info.max)
+            return parameter.callback(ctx, parameter, value) if parameter.callback else value
+    return type(parameter).process_value(parameter, ctx, given)
+
+
+def _converted(kind: Any, given: Any, low: float | None, high: float | None) -> Any:
+    if get_origin(kind) is Literal and given in get_args(kind):
+        return given
+    if kind in (bool, str, list[str], Path, int, float):
+        value = kind(given)
+        if (low is None or value >= low) and (high is None or value <= high):
+            return value
+    raise ValueError(given)
 
 
 def _brief(help: str) -> str:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from io import StringIO
 from typing import TYPE_CHECKING, Any
 
 from puna.commands import terminal
@@ -71,7 +72,7 @@ class Replier:
             constraint=constraint,
             logprobs=self.logprobs,
         )
-        screen, reasoning, answer, last = _Screen(), "", "", False
+        screen, reasoning, answer, last = _Screen(), StringIO(), StringIO(), False
         try:
             while not last:
                 model.step()
@@ -80,7 +81,8 @@ class Replier:
                 last = generation.finish_reason is not None
                 text, records = generation.take()
                 thought, said = splitter.add(text, last) if splitter else ("", text)
-                reasoning, answer = reasoning + thought, answer + said
+                reasoning.write(thought)
+                answer.write(said)
                 if self.logprobs is None:
                     screen.show(thought, said)
                 else:
@@ -88,7 +90,7 @@ class Replier:
         finally:
             generation.close()
             screen.end_line()
-        return Reply(reasoning, answer, generation)
+        return Reply(reasoning.getvalue(), answer.getvalue(), generation)
 
     def filled_context(self, reply: Reply) -> bool:
         generation = reply.generation

@@ -39,9 +39,8 @@ def tokenize(
     if ids:
         output = f"{tokens}\n".encode()
     else:
-        output = b"".join(
-            b"%6d -> '%b'\n" % (token, tokenizer.piece(token, special=True)) for token in tokens
-        )
+        lines = {t: b"%6d -> '%b'\n" % (t, tokenizer.piece(t, special=True)) for t in set(tokens)}
+        output = b"".join(map(lines.__getitem__, tokens))
     if show_count:
         output += b"Total number of tokens: %d\n" % len(tokens)
     if sys.stdout.isatty():

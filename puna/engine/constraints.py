@@ -3,8 +3,8 @@
 import json
 import re
 import threading
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from puna.engine.gbnf import literal, to_lark
@@ -108,27 +108,30 @@ class Guides:
     """One vocabulary's constraints. It is indexed at the first, and the latest ones stay compiled."""
 
     def __init__(self, tokenizer: "Tokenizer") -> None:
-        self._tokenizer = tokenizer
-        self._index: LLTokenizer | None = None
         self._lock = threading.Lock()
-        self._matcher = lru_cache(16)(self._compile)
+        self._matcher = lru_cache(16)(partial(_compile, cache(partial(_index, tokenizer))))
 
     def start(self, constraint: Constraint) -> Guide:
         with self._lock:
             return Guide(self._matcher(constraint).deep_copy())
 
-    def _compile(self, constraint: Constraint) -> "LLMatcher":
-        from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-        if self._index is None:
-            if not (ends := sorted(self._tokenizer.end_tokens)):
-                raise PunaError("the model has no end token, so it cannot be constrained")
-            self._index = LLTokenizer(TokenizerWrapper(_Vocabulary(self._tokenizer)), eos_token=ends)
-        matcher = LLMatcher(self._index, translate(constraint), log_level=0, limits=_limits())
-        matcher.compute_bitmask()
-        if error := matcher.get_error():
-            raise PunaError(f"the {constraint.kind} cannot be used: {_one_line(error)}")
-        return matcher
+def _index(tokenizer: "Tokenizer") -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    if not (ends := sorted(tokenizer.end_tokens)):
+        raise PunaError("the model has no end token, so it cannot be constrained")
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)), eos_token=ends)
+
+
+def _compile(index: Callable[[], "LLTokenizer"], constraint: Constraint) -> "LLMatcher":
+    from llguidance import LLMatcher
+
+    matcher = LLMatcher(index(), translate(constraint), log_level=0, limits=_limits())
+    matcher.compute_bitmask()
+    if error := matcher.get_error():
+        raise PunaError(f"the {constraint.kind} cannot be used: {_one_line(error)}")
+    return matcher
 
 
 class _Vocabulary:

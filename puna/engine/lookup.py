@@ -1,8 +1,11 @@
 """Guesses that a text goes on as it did the last time that it ended in the same way."""
 
+from array import array
 from collections.abc import Iterator
 from itertools import count
 from operator import mul
+
+import numpy as np
 
 _LONGEST = 32
 _USUAL = (0.0, 0.2, 0.35, 0.55, 0.75, 0.85, 0.9)
@@ -17,7 +20,7 @@ class Lookup:
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
-        self._text = _as_text(tokens)
+        self._text = array("i", tokens)
         self._hits, self._tries = [0.0] * len(_USUAL), [0.0] * len(_USUAL)
         self._length = self._next = 0  # of the match, and the place after it
         self._search()
@@ -38,13 +41,13 @@ class Lookup:
 
     def _catch_up(self) -> None:
         if len(self._tokens) - len(self._text) > _SCORED:
-            self._text += _as_text(self._tokens[len(self._text) : -_SCORED])
+            self._text.extend(self._tokens[len(self._text) : -_SCORED])
             self._search()
-        for character in _as_text(self._tokens[len(self._text) :]):
-            hit, kind = self._length and self._text[self._next] == character, self._length.bit_length()
+        for token in self._tokens[len(self._text) :]:
+            hit, kind = self._length and self._text[self._next] == token, self._length.bit_length()
             self._hits[kind] = self._hits[kind] * _FADING + hit
             self._tries[kind] = self._tries[kind] * _FADING + 1
-            self._text += character
+            self._text.append(token)
             if hit:
                 self._next, self._length = self._next + 1, min(self._length + 1, _LONGEST)
             else:
@@ -52,12 +55,10 @@ class Lookup:
 
     def _search(self) -> None:
         """Find the longest end of the text that occurred before, and of its occurrences the latest."""
-        text, self._length, self._next = self._text, 0, len(self._text) - 1
-        while self._length < _LONGEST and (at := text.rfind(text[-self._length - 1 :], 0, self._next)) >= 0:
+        text, self._length, self._next = np.frombuffer(self._text, np.int32), 0, len(self._text) - 1
+        [starts] = (text[:-1] == text[-1]).nonzero()
+        while len(starts) and self._length < _LONGEST:
             self._length += 1
-            self._next = at + self._length
-
-
-def _as_text(tokens: list[int]) -> str:
-    """A character a token, since nothing in Python searches as fast as a string does."""
-    return "".join([chr(token % 0x110000) for token in tokens])
+            self._next = int(starts[-1]) + self._length
+            starts = starts[int(starts[0] == 0) :] - 1
+            starts = starts[text[starts] == text[-self._length - 1]]

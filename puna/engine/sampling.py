@@ -4,11 +4,11 @@ import hashlib
 import math
 import secrets
 import struct
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from puna.engine.repetition import Dry, Penalties, count_penalties, find_breakers
+from puna.engine.repetition import Dry, Tally, find_breakers
 from puna.engine.settings import DEFAULTS, SETTINGS, Sampling
 from puna.errors import PunaError
 from puna.kernels.draws import Draw
@@ -60,25 +60,22 @@ class Sampler:
         self._sigma, self._typical = values["top_n_sigma"], values["typical_p"]
         self._xtc_chance, self._xtc_threshold = values["xtc_probability"], values["xtc_threshold"]
 
-        self._amounts = values["repeat_penalty"], values["presence_penalty"], values["frequency_penalty"]
-        self._window = values["repeat_last_n"] if self._amounts != (1, 0, 0) else 0
-        self._dry_window = values["dry_penalty_last_n"]
+        amounts = values["repeat_penalty"], values["presence_penalty"], values["frequency_penalty"]
+        self._tally = Tally(values["repeat_last_n"], *amounts) if amounts != (1, 0, 0) else None
+        size, multiplier, base = values["dry_penalty_last_n"], values["dry_multiplier"], values["dry_base"]
         self._dry = None
-        if values["dry_multiplier"] and values["dry_base"] >= 1 and self._dry_window:
+        if size and multiplier and base >= 1:
             breakers = find_breakers(tokenizer, tuple(values["dry_sequence_breakers"]))
-            self._dry = Dry(
-                values["dry_multiplier"], values["dry_base"], values["dry_allowed_length"], breakers
-            )
+            self._dry = Dry(size, multiplier, base, values["dry_allowed_length"], breakers)
 
     def draw(self, tokens: list[int], guesses: Sequence[int] = ()) -> Draw:
         """How to pick what follows `tokens` and `guesses`, whoever shares the step."""
         place = _SEED_AND_POSITION.pack(self.seed, len(tokens) + len(guesses))
         key = int.from_bytes(hashlib.blake2s(place, digest_size=8).digest(), "little")
-        penalties: Penalties = {}
-        if self._window:
-            penalties = count_penalties(_last(self._window, tokens, guesses), *self._amounts)
+        penalties: MutableMapping[int, tuple[float, float]]
+        penalties = self._tally.penalties(tokens, guesses) if self._tally else {}
         if self._dry:
-            self._dry.add_to(penalties, _last(self._dry_window, tokens, guesses))
+            self._dry.add_to(penalties, tokens, guesses)
         threshold = self._xtc_threshold if key < self._xtc_chance * 2**64 else 1.0
         mask = self.guide.mask(guesses) if self.guide else None
         return Draw(
@@ -91,8 +88,3 @@ class Sampler:
             mask,
             self.alternatives,
         )
-
-
-def _last(count: int, tokens: list[int], guesses: Sequence[int]) -> list[int]:
-    """A count of -1 takes all."""
-    return [*tokens, *guesses] if count < 0 else [*tokens[-count:], *guesses][-count:]

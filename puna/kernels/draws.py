@@ -1,10 +1,59 @@
 """How a backend is asked to pick tokens from logits."""
 
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 MAX_ALTERNATIVES = 20
+CHANGE = struct.Struct("ifff")
+"""To one logit: the token's id, a bias, a factor and an amount."""
+NO_PENALTY = (1.0, 0.0)
+
+
+class Penalties(MutableMapping[int, tuple[float, float]]):
+    """Kept packed, since there may be thousands, of which one or two change from token to token."""
+
+    def __init__(self, items: Iterable[tuple[int, tuple[float, float]]] = ()) -> None:
+        self._offsets: dict[int, int] = {}
+        self._packed = bytearray()
+        self.highest = -1
+        """No id is above it."""
+        for token, penalty in items:
+            self[token] = penalty
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._offsets)
+
+    def __getitem__(self, token: int) -> tuple[float, float]:
+        return CHANGE.unpack_from(self._packed, self._offsets[token])[2:]
+
+    def __setitem__(self, token: int, penalty: tuple[float, float]) -> None:
+        offset = self._offsets.setdefault(token, len(self._packed))
+        self._packed[offset : offset + CHANGE.size] = CHANGE.pack(token, 0.0, *penalty)
+        self.highest = max(self.highest, token)
+
+    def __delitem__(self, token: int) -> None:
+        offset, last = self._offsets[token], self._packed[-CHANGE.size :]
+        self._packed[offset : offset + CHANGE.size], self._offsets[CHANGE.unpack(last)[0]] = last, offset
+        del self._packed[-CHANGE.size :], self._offsets[token]
+
+    def copy(self) -> "Penalties":
+        twin = Penalties()
+        twin._offsets, twin._packed, twin.highest = self._offsets.copy(), self._packed[:], self.highest
+        return twin
+
+    def packed_with(self, biases: Iterable[tuple[int, float]]) -> bytearray:
+        packed = self._packed[:]
+        for token, bias in biases:
+            if token in self._offsets:
+                CHANGE.pack_into(packed, self._offsets[token], token, bias, *self[token])
+            else:
+                packed += CHANGE.pack(token, bias, *NO_PENALTY)
+        return packed
 
 
 @dataclass(slots=True)
@@ -40,13 +89,15 @@ class Draw:
     alternatives: int | None = None
     """If given, `Odds` are found, with this many of the likeliest tokens."""
 
+    def packed_changes(self, vocabulary: int) -> bytearray:
+        """A `CHANGE` for each token that has a bias or a penalty."""
+        penalties = self.penalties
+        if type(penalties) is not Penalties or penalties.highest >= vocabulary:
+            penalties = Penalties(item for item in penalties.items() if item[0] < vocabulary)
+        return penalties.packed_with(item for item in self.biases.items() if item[0] < vocabulary)
+
     def changes(self, vocabulary: int) -> list[tuple[int, float, float, float]]:
-        """Each token that has a bias or a penalty: its id, bias, factor and amount."""
-        biases, penalties = self.biases, self.penalties
-        found = [(t, biases.get(t, 0.0), f, a) for t, (f, a) in penalties.items() if t < vocabulary]
-        return found + [
-            (t, bias, 1.0, 0.0) for t, bias in biases.items() if t < vocabulary and t not in penalties
-        ]
+        return list(CHANGE.iter_unpack(self.packed_changes(vocabulary)))
 
 
 class Odds(NamedTuple):

@@ -4,11 +4,11 @@ The merge loop is ours because it needs only a dictionary, where the `tokenizers
 building its tables than a model takes to load. Each distinct word of a text is merged once.
 """
 
-import heapq
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from heapq import heappop, heappush
 
 from puna.models.pretokenizers import PRETOKENIZERS
 from puna.models.source import ModelSource
@@ -29,22 +29,32 @@ def merge(word: str, rank: Rank) -> list[str]:
     """The pieces left when no pair can merge. Of pairs with equal rank, the leftmost goes first."""
     pieces = [*word, ""]  # by the index of their first character; emptied when merged into the one before
     previous = list(range(-1, len(word)))
-    queue: list[tuple[float, int, str, str]] = []
+    ranks: list[float | None] = [None] * len(pieces)  # of the pair that starts there
+    # Heaps of places, by rank, and a heap of those ranks. One heap of all pairs is slow for a long word.
+    places: dict[float, list[int]] = {}
+    queue: list[float] = []
 
     def offer(left: int, right: int) -> None:
-        if left >= 0 and pieces[right] and (order := rank(pieces[left], pieces[right])) is not None:
-            heapq.heappush(queue, (order, left, pieces[left], pieces[right]))
+        order = ranks[left] = rank(pieces[left], pieces[right]) if left >= 0 and pieces[right] else None
+        if order in places:
+            heappush(places[order], left)
+        elif order is not None:
+            places[order] = [left]
+            heappush(queue, order)
 
     for index in range(1, len(word)):
         offer(index - 1, index)
     while queue:
-        _, left, first, second = heapq.heappop(queue)
-        right = left + len(first)
-        if pieces[left] == first and pieces[right] == second:
-            pieces[left], pieces[right] = first + second, ""
-            previous[right + len(second)] = left
+        left = heappop(places[order := queue[0]])
+        if not places[order]:
+            del places[heappop(queue)]
+        if ranks[left] == order:
+            right = left + len(pieces[left])
+            after = right + len(pieces[right])
+            pieces[left] += pieces[right]
+            pieces[right], ranks[right], previous[after] = "", None, left
             offer(previous[left], left)
-            offer(left, right + len(second))
+            offer(left, after)
     return [piece for piece in pieces if piece]
 
 
@@ -131,7 +141,7 @@ class ByteLevel(Scheme):
         return piece
 
     @cached_property
-    def _split(self) -> Callable[[str], list[str]]:
+    def _split(self) -> Callable[[str], Iterable[str]]:
         return self._family.splitter()
 
 

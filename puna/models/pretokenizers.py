@@ -1,10 +1,13 @@
 """How each family of byte-level BPE vocabularies cuts text into words, which merges never cross."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 LONG_TEXT = 4096
 """A longer one is split by a call that lets go of the GIL, so that it holds up no other thread."""
+CHUNK = 1 << 14
+"""Splitting takes 150 bytes a character, so it goes by chunks. They end where every family ends a word."""
 
 
 class Pretokenizer(NamedTuple):
@@ -15,17 +18,19 @@ class Pretokenizer(NamedTuple):
     add_bos: bool = False
     """For files that do not say."""
 
-    def splitter(self) -> Callable[[str], list[str]]:
+    def splitter(self) -> Callable[[str], Iterator[str]]:
         from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
         steps = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(p), "isolated") for p in self.patterns])
         whole = Tokenizer(models.WordLevel({"": 0}, ""))
         whole.pre_tokenizer = steps
 
-        def split(text: str) -> list[str]:
+        def split(text: str) -> Iterator[str]:
             if len(text) <= LONG_TEXT:
-                return [word for word, _ in steps.pre_tokenize_str(text)]
-            return [text[start:end] for start, end in whole.encode_batch([text])[0].offsets]
+                yield from [word for word, _ in steps.pre_tokenize_str(text)]
+                return
+            for chunk in re.findall(f"(?s).{{{CHUNK},}}?[a-z](?= [a-z])|.+", text):
+                yield from [chunk[start:end] for start, end in whole.encode_batch([chunk])[0].offsets]
 
         return split
 

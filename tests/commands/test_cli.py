@@ -36,6 +36,14 @@ def test_help_imports_nothing_heavy():
     )
 
 
+def test_running_imports_only_what_it_uses(tiny):
+    code = "import sys, puna.cli; assert not puna.cli.main(); print(); print(*sys.modules)"
+    flags = ["-m", tiny, "-p", "a", "-n", "1", "-dev", "none", "-t", "1", "--temp", "0.5", "-rea", "off"]
+    modules = subprocess.check_output([sys.executable, "-c", code, "run", *flags], text=True).splitlines()[-1]
+    unused = {"pydantic", "rich", "gguf", "huggingface_hub", "jinja2", "llguidance", "prompt_toolkit"}
+    assert "numpy" in modules and not unused & set(modules.split())
+
+
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 @pytest.mark.parametrize(
     ("line", "expected"),

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from puna import PunaError, Sampling
-from puna.engine.repetition import Dry, find_breakers
+from puna.engine.repetition import Dry, Tally, find_breakers
 from puna.engine.sampling import Sampler
-from puna.kernels.draws import Draw
+from puna.kernels.draws import CHANGE, Draw
 from puna.models.tokenizer import Tokenizer
 from tests.kernels.harness import upload
 from tests.kernels.sampling_oracle import assert_frequencies, candidates, softmax
@@ -107,8 +107,37 @@ def test_dry_charges_each_token_for_the_longest_repetition_that_it_would_extend(
             for at in range(length, len(past)):
                 if at and past[at] != 4 and past[at - length : at] == past[len(past) - length :]:
                     expected[past[at]] = pytest.approx((1, 0.8 * 1.75 ** (length - allowed)))
-        Dry(0.8, 1.75, allowed, {4: {()}, 2: {(3,)}}).add_to(penalties := {}, past)
+        Dry(-1, 0.8, 1.75, allowed, {4: {()}, 2: {(3,)}}).add_to(penalties := {}, past, ())
         assert penalties == expected
+
+
+@pytest.mark.parametrize("size", [-1, 1, 7, 40])
+def test_a_window_that_has_moved_charges_as_a_new_one_would(size):
+    rng, tokens = random.Random(size), []
+    given = {"frequency_penalty": 0.5, "dry_multiplier": 1, "dry_allowed_length": 1, "logit_bias": {3: 1}}
+    moving = sampler(**given, repeat_last_n=size, dry_penalty_last_n=size)
+    for _ in range(60):
+        tokens += rng.choices(range(6), k=rng.choice([0, 1, 1, 9]))
+        guesses = rng.choices(range(9), k=rng.choice([0, 1, 9]))
+        recent = (tokens + guesses)[-size if size > 0 else 0 :]
+        expected = sampler(**given, repeat_last_n=-1, dry_penalty_last_n=-1).draw(recent).penalties
+        draw = moving.draw(tokens, guesses)
+        moving.draw(tokens, [1, 8])  # leaves the earlier draw as it is
+        assert draw.penalties == expected and set(expected) == set(recent)
+        changes = [(token, token == 3, *expected.get(token, (1, 0))) for token in sorted({3, *recent})]
+        for vocabulary in (5, 9):
+            packed = draw.packed_changes(vocabulary)
+            assert sorted(CHANGE.iter_unpack(packed)) == [each for each in changes if each[0] < vocabulary]
+
+
+def test_penalties_look_at_each_token_once(monkeypatch):
+    counted, tokens = [], list(range(500)) * 4
+    for kind in (Tally, Dry):
+        monkeypatch.setattr(kind, "_count", lambda _, place, change: counted.append(place))
+    chosen = sampler(presence_penalty=1, repeat_last_n=-1, dry_multiplier=1, dry_penalty_last_n=-1)
+    for length in range(1900, 2001):
+        chosen.draw(tokens[:length])
+    assert sorted(counted) == sorted(2 * [*range(2000)])
 
 
 def test_dry_stays_finite_in_a_long_loop():

@@ -100,12 +100,13 @@ def test_end_tokens_are_found_by_key_and_by_spelling():
     assert (gemma.end_tokens, gemma.piece(2)) == ({3, 4}, b"</s>")
 
 
-@pytest.mark.parametrize("name", ["default", "llama-bpe", "gpt-4o"])
-def test_a_long_text_is_split_as_a_short_one_is(monkeypatch, name):
-    text, split = f" {PROSE}🦙\r\n\0 e\u0301  ", pretokenizers.PRETOKENIZERS[name].splitter()
-    words = split(text)
+@pytest.mark.parametrize("family", dict.fromkeys(pretokenizers.PRETOKENIZERS.values()))
+def test_a_long_text_is_split_as_a_short_one_is(monkeypatch, family):
+    text, split = f" {PROSE}🦙\r\n\0 e\u0301 it's a b  c 1 d\n e ", family.splitter()
+    words = list(split(text))
     monkeypatch.setattr(pretokenizers, "LONG_TEXT", 0)
-    assert split(text) == words
+    monkeypatch.setattr(pretokenizers, "CHUNK", 1)
+    assert list(split(text)) == words
 
 
 def test_sentencepiece_spaces_scores_and_bytes():

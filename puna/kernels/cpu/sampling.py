@@ -130,9 +130,9 @@ def _adjust(logits: NDArray[np.float32], draw: Draw) -> None:
     if draw.mask is not None:
         allowed = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=len(logits), bitorder="little")
         logits += np.array([-_INFINITY, 0], np.float32).take(allowed)
-    if changes := draw.changes(len(logits)):
-        ids, bias, factor, amount = np.array(changes, np.float32).T
-        biased = logits[ids := ids.astype(np.int64)] + bias
+    if changes := draw.packed_changes(len(logits)):
+        ids, bias, factor, amount = np.frombuffer(changes, np.float32).reshape(-1, 4).T
+        biased = logits[ids := ids.view(np.int32)] + bias
         logits[ids] = np.where(biased > 0, biased / factor, biased * factor) - amount
     if draw.top_n_sigma > 0 and len(finite := logits[logits > -_INFINITY]):
         logits[logits < finite.max() - draw.top_n_sigma * finite.std(dtype=np.float64)] = -_INFINITY

@@ -79,7 +79,7 @@ def decode(format: Format, blocks: Bytes) -> NDArray[np.float32]:
     return weights.reshape(-1)
 
 
-def random_blocks(format: Format, count: int, deviation: float, generator: np.random.Generator) -> Bytes:
+def random_blocks(format: Format, count: int, deviation: float, generator: "np.random.Generator") -> Bytes:
     """Flat blocks whose weights lie around zero."""
     codes = generator.integers(2**format.bits, size=count * format.block_weights, dtype=np.uint8)
     if not format.quantized:
