@@ -147,6 +147,7 @@ class Model:
         if self._drafter:
             self._drafter.runner.close()
         self.runner.close()
+        vars(self).pop("template", None)  # and with it, its process
 
     def __enter__(self) -> Self:
         return self

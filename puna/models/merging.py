@@ -141,7 +141,7 @@ class ByteLevel(Scheme):
         return piece
 
     @cached_property
-    def _split(self) -> Callable[[str], Iterable[str]]:
+    def _split(self) -> Callable[[str], list[str]]:
         return self._family.splitter()
 
 

@@ -1,7 +1,7 @@
 """How each family of byte-level BPE vocabularies cuts text into words, which merges never cross."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 LONG_TEXT = 4096
@@ -18,19 +18,18 @@ class Pretokenizer(NamedTuple):
     add_bos: bool = False
     """For files that do not say."""
 
-    def splitter(self) -> Callable[[str], Iterator[str]]:
+    def splitter(self) -> Callable[[str], list[str]]:
         from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
         steps = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(p), "isolated") for p in self.patterns])
         whole = Tokenizer(models.WordLevel({"": 0}, ""))
         whole.pre_tokenizer = steps
 
-        def split(text: str) -> Iterator[str]:
+        def split(text: str) -> list[str]:
             if len(text) <= LONG_TEXT:
-                yield from [word for word, _ in steps.pre_tokenize_str(text)]
-                return
-            for chunk in re.findall(f"(?s).{{{CHUNK},}}?[a-z](?= [a-z])|.+", text):
-                yield from [chunk[start:end] for start, end in whole.encode_batch([chunk])[0].offsets]
+                return [word for word, _ in steps.pre_tokenize_str(text)]
+            chunks = re.findall(f"(?s).{{{CHUNK},}}?[a-z](?= [a-z])|.+", text)
+            return [chunk[a:b] for chunk in chunks for a, b in whole.encode_batch([chunk])[0].offsets]
 
         return split
 

@@ -1,5 +1,8 @@
+import gc
 import subprocess
 import sys
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -46,6 +49,21 @@ def test_limits_on_length(model, settings, count):
 
 def test_a_raw_prompt_has_one_bos(model):
     assert model.encode("a") == model.encode("<|begin_of_text|>a") == [BOS, 64]
+
+
+def test_a_closed_model_leaves_nothing_to_the_garbage_collector(tmp_path, request):
+    path = write_tiny(tmp_path / "tiny.gguf", metadata={"tokenizer.chat_template": TEMPLATE})
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    threads = set(threading.enumerate())
+    with puna.load(path, device="none", threads=2, lookup=True) as model:
+        settings = {"sampling": puna.Sampling(dry_multiplier=1), "constraint": puna.Constraint.regex("a+")}
+        assert "".join(model.generate([{"role": "user", "content": "a"}], max_tokens=3, **settings))
+        worker = model.template._worker._process
+    assert worker.poll() is not None and set(threading.enumerate()) <= threads
+    large = [weakref.ref(each) for each in (model, model.source, model.tokenizer)]
+    del model
+    assert [each() for each in large] == [None] * 3
 
 
 def test_a_file_is_loaded_asked_and_closed(tmp_path):

@@ -103,10 +103,10 @@ def test_end_tokens_are_found_by_key_and_by_spelling():
 @pytest.mark.parametrize("family", dict.fromkeys(pretokenizers.PRETOKENIZERS.values()))
 def test_a_long_text_is_split_as_a_short_one_is(monkeypatch, family):
     text, split = f" {PROSE}🦙\r\n\0 e\u0301 it's a b  c 1 d\n e ", family.splitter()
-    words = list(split(text))
+    words = split(text)
     monkeypatch.setattr(pretokenizers, "LONG_TEXT", 0)
     monkeypatch.setattr(pretokenizers, "CHUNK", 1)
-    assert list(split(text)) == words
+    assert split(text) == words
 
 
 def test_sentencepiece_spaces_scores_and_bytes():
