@@ -131,8 +131,8 @@ def _adjust(logits: NDArray[np.float32], draw: Draw) -> None:
         allowed = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=len(logits), bitorder="little")
         logits += np.array([-_INFINITY, 0], np.float32).take(allowed)
     if changes := draw.packed_changes(len(logits)):
-        ids, bias, factor, amount = np.frombuffer(changes, np.float32).reshape(-1, 4).T
-        biased = logits[ids := ids.view(np.int32)] + bias
+        _, bias, factor, amount = np.frombuffer(changes, np.float32).reshape(-1, 4).T
+        biased = logits[ids := np.frombuffer(changes, np.int32)[::4]] + bias
         logits[ids] = np.where(biased > 0, biased / factor, biased * factor) - amount
     if draw.top_n_sigma > 0 and len(finite := logits[logits > -_INFINITY]):
         logits[logits < finite.max() - draw.top_n_sigma * finite.std(dtype=np.float64)] = -_INFINITY
