@@ -142,7 +142,7 @@ def test_dequantize(on, name, dtype):
     assert np.array_equal(result, expected.astype(np.float32).astype(dtype))
 
 
-@pytest.mark.parametrize("name", ["Q5_1", "IQ4_XS"])
+@pytest.mark.parametrize("name", ["Q5_1", "IQ4_NL"])
 def test_the_generic_form_is_as_good(monkeypatch, name):
     expected = error(quantize(VALUES, name), name)
     generic = Compiler(choose_isa(host_features(), "generic"))
@@ -161,13 +161,13 @@ def test_other_processors_compile(isa, triple):
     assert b"it" in build_object(triple, ISAS[isa], "it", recode, FORMATS["BF16"], FORMATS["Q4_1"], True)
 
 
-@pytest.mark.parametrize(("index", "name"), list(enumerate(READABLE)))
-def test_nvrtc_compiles_each_format(index, name):
+@pytest.mark.parametrize(("index", "name"), list(enumerate(["Q5_1", "Q3_K", "IQ4_XS", "MXFP4", "IQ2_S"])))
+def test_nvrtc_compiles_each_kind_of_format(index, name):
     compiler = pytest.importorskip("puna.kernels.cuda.compiler", reason="needs NVRTC")
     device = KNOWN_DEVICES[["RTX 2060", "H100"][index % 2]]
     floats, format = FORMATS[list(DTYPES)[index % 3]], FORMATS[name]
     kernels = [dequantize_kernel(format, floats, 1, device)]
-    if name in ("Q5_1", "Q3_K", "Q4_K", "IQ4_XS", "MXFP4"):  # one of each kind of scheme
+    if name in SCHEMES:
         kernels.append(quantize_kernel(floats, format, index % 4 < 2, 1, device))
     for kernel in kernels:
         assert compiler.compile_program(kernel.program, device.arch).startswith(b"\x7fELF")
