@@ -96,9 +96,6 @@ class Draw:
             penalties = Penalties(item for item in penalties.items() if item[0] < vocabulary)
         return penalties.packed_with(item for item in self.biases.items() if item[0] < vocabulary)
 
-    def changes(self, vocabulary: int) -> list[tuple[int, float, float, float]]:
-        return list(CHANGE.iter_unpack(self.packed_changes(vocabulary)))
-
 
 class Odds(NamedTuple):
     """Log-probabilities by the model alone, before anything that a `Draw` does to its logits."""

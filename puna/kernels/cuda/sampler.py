@@ -4,7 +4,7 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, starmap
+from itertools import groupby
 from typing import Any
 
 import cupy
@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 
 from puna.kernels.cuda.device import Device, Kernel, Program
 from puna.kernels.cuda.gpu import Array, Gpu, Launch
-from puna.kernels.draws import MAX_ALTERNATIVES, Draw, Odds
+from puna.kernels.draws import CHANGE, MAX_ALTERNATIVES, Draw, Odds
 from puna.kernels.operands import Rows
 from puna.kernels.rounding import ceil_div, power_of_two
 
 # The structs of the same names in sample.cu.
 _DRAW = struct.Struct("Q6f6i")
-_CHANGE = struct.Struct("ifff")
 _PICK = np.dtype([("token", np.int32), ("logit", np.float32)])
 _SURVEY = np.dtype([("listed", np.int32), ("log_total", np.float32), ("top", _PICK, MAX_ALTERNATIVES)])
 
@@ -78,16 +77,16 @@ def _pack(draws: Sequence[Draw], vocabulary: int) -> bytes:
     heads, tails = bytearray(), bytearray()
     start, mask_bytes = _DRAW.size * len(draws), 4 * ceil_div(vocabulary, 32)
     for draw in draws:
-        changes = draw.changes(vocabulary) if draw.biases or draw.penalties else ()
+        changes = draw.packed_changes(vocabulary) if draw.biases or draw.penalties else b""
         heads += _DRAW.pack(
             *(draw.key, draw.temperature, draw.top_p, draw.min_p),
             *(draw.top_n_sigma, draw.typical_p, draw.xtc_threshold),
             draw.top_k if 0 < draw.top_k < vocabulary else 0,
             -1 if draw.alternatives is None else draw.alternatives,
-            *(start + len(tails), len(changes)),
-            *(start + len(tails) + _CHANGE.size * len(changes), draw.mask is not None),
+            *(start + len(tails), len(changes) // CHANGE.size),
+            *(start + len(tails) + len(changes), draw.mask is not None),
         )
-        tails += b"".join(starmap(_CHANGE.pack, changes))
+        tails += changes
         if draw.mask is not None:
             tails += draw.mask[:mask_bytes].ljust(mask_bytes, b"\0")
     return bytes(heads + tails)
