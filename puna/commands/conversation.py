@@ -12,6 +12,7 @@ from typing import NamedTuple
 from puna.commands import terminal
 from puna.commands.replies import Replier
 from puna.commands.saved_chats import ChatFile
+from puna.engine.settings import reseeded
 from puna.errors import PunaError
 from puna.models.chat import Message
 from puna.models.tokenizer import check_text
@@ -107,11 +108,7 @@ class Conversation:
 
     def _answer(self, messages: tuple[Message, ...]) -> None:
         self._states.append(self._states[-1]._replace(messages=messages))
-        replier = self._replier
-        if (seed := replier.sampling.seed) is not None:  # the same seed would give the same answer
-            replier = replace(
-                replier, sampling=replace(replier.sampling, seed=(seed + self._retries) % 2**64)
-            )
+        replier = replace(self._replier, sampling=reseeded(self._replier.sampling, self._retries))
         with _noting_interrupts() as interrupted, terminal.without_echo():
             prompt = replier.model.encode(messages, self._variables)
             if len(prompt) >= replier.context:

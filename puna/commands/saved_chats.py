@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from puna.errors import PunaError
-from puna.models.chat import Message
+from puna.models.chat import Message, is_message
 from puna.storage import replacing
 from puna.text_file import read_text
 
@@ -54,9 +54,7 @@ def _read(path: Path) -> list[Message]:
     if not isinstance(messages, list):
         raise PunaError(f"{path}: not a saved chat, which is a JSON list of messages")
     for number, message in enumerate(messages, 1):
-        if not (
-            isinstance(message, dict) and all(isinstance(message.get(k), str) for k in ("role", "content"))
-        ):
+        if not is_message(message):
             raise PunaError(f"{path}: message {number} needs a role and a content, both of them text")
     return messages
 

@@ -233,9 +233,8 @@ def load(
         if quantize:
             from puna.models.conversion import quantized
 
-            source = quantized(
-                source, quantize, None if backend.name == "CPU" else gpu_index(device), threads
-            )
+            gpu = None if backend.name == "CPU" else gpu_index(device)
+            source = quantized(source, quantize, gpu, threads, notify)
         small = draft and describe(draft).with_cache_types(cache_type(key_type), cache_type(value_type))
         beside = Fitter(draft, small) if draft and small else None
         wishes = Wishes(

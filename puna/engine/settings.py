@@ -4,7 +4,7 @@ import json
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, Self
 
@@ -98,6 +98,11 @@ class Sampling:
             check_number("a token id in the logit bias", token, 0, math.inf, whole=True)
             if bias != -math.inf:
                 check_number(f"the logit bias of token {token}", bias, -1e30, 1e30)
+
+
+def reseeded(sampling: Sampling, offset: int) -> Sampling:
+    """For another answer under the same seed, if it has one."""
+    return sampling if sampling.seed is None else replace(sampling, seed=(sampling.seed + offset) % 2**64)
 
 
 @dataclass(frozen=True)

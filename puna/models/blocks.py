@@ -76,9 +76,8 @@ class Linear(NamedTuple):
 
     def add(self, ops: Recorder, rows: Activations, out: Rows, x: Rows) -> None:
         if self.post_norm:
-            ops.blend(
-                out, self.project(ops, rows, rows["branch"], x), self.post_norm, add=True, scale=self.carry
-            )
+            branch = self.project(ops, rows, rows["branch"], x)
+            ops.blend(out, branch, self.post_norm, add=True, scale=self.carry)
         else:
             ops.accumulate(out, x, self.matrix, self.epilogue)
             self._adapt(ops, rows, out, x, None)
@@ -122,9 +121,8 @@ class Embedding(NamedTuple):
         if self.inputs:
             table, projection, norm, scale = self.inputs
             ops.embed(rows["inputs"], table)
-            ops.blend(
-                rows["inputs"], projection.project(ops, rows, rows["hidden"], x), norm, add=True, scale=scale
-            )
+            projected = projection.project(ops, rows, rows["hidden"], x)
+            ops.blend(rows["inputs"], projected, norm, add=True, scale=scale)
 
 
 class Attending(NamedTuple):
@@ -205,10 +203,8 @@ class Routed(NamedTuple):
             ops.consult(x, x, self.norm, scores.columns(0, count), self.experts)
             dense.down.add(ops, rows, x, hidden)
         else:
-            branch, routed = (
-                dense.down.project(ops, rows, rows["branch"], dense.hidden(ops, rows)),
-                rows["spare"],
-            )
+            branch = dense.down.project(ops, rows, rows["branch"], dense.hidden(ops, rows))
+            routed = rows["spare"]
             ops.blend(branch, branch, self.post_norms[0])
             ops.blend(routed, x, scale=0)
             ops.consult(routed, x, self.norm, scores, self.experts)

@@ -33,6 +33,10 @@ class Message(TypedDict):
     name: NotRequired[str]
 
 
+def is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+
+
 class ChatTemplate:
     def __init__(self, source: ModelSource, tokenizer: Tokenizer) -> None:
         self._source = source
@@ -52,23 +56,17 @@ class ChatTemplate:
         `variables` are JSON values for the template, such as enable_thinking. Any thread may call this.
         """
         tokenizer = self._tokenizer
-        for message in messages:
-            if not (
-                isinstance(message, Mapping)
-                and all(isinstance(message.get(k), str) for k in ("role", "content"))
-            ):
-                raise PunaError("each message needs a role and a content, both of them text")
+        if not all(map(is_message, messages)):
+            raise PunaError("each message needs a role and a content, both of them text")
         text = self.render(self._hidden(list(messages)), self._hidden(variables or {}))
         parts = tokenizer.split_special(text, parse_special=True)
         tokens = tokenizer.encode_parts(
             part if isinstance(part, int) else self._reveal(part) for part in parts
         )
         start = next((index for index, token in enumerate(tokens) if token != tokenizer.bos), len(tokens))
-        return (
-            [tokenizer.bos, *tokens[start:]]
-            if tokenizer.bos is not None and (start or tokenizer.add_bos)
-            else tokens
-        )
+        if tokenizer.bos is not None and (start or tokenizer.add_bos):
+            return [tokenizer.bos, *tokens[start:]]
+        return tokens
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, object] | None = None) -> str:
         tokenizer = self._tokenizer

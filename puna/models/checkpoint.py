@@ -12,8 +12,9 @@ from puna.models.architectures import FAMILIES, Architecture, check_tensors, out
 from puna.models.architectures.config import start_draft
 from puna.models.architectures.family import Draft, Family
 from puna.models.checkpoint_vocabulary import vocabulary_metadata
-from puna.models.rearranging import half_of, paired, reordered, stacked
-from puna.models.safetensors_file import read_json, read_stored
+from puna.models.json_file import read_fields
+from puna.models.rearranging import paired, reordered, stacked
+from puna.models.safetensors_file import read_stored
 from puna.models.scaled_checkpoint import logical_tensors, quantization
 from puna.models.source import Fields, ModelSource, Value
 
@@ -51,9 +52,7 @@ def read_checkpoint(folder: Path, name: str) -> ModelSource:
     spellings = _rename(ModelSource(folder, {}, logical_tensors(config, read_stored(folder))), family, draft)
     family.convert(draft)
     if "ffn_gate_up_exps" not in family.traits.fused:
-        for block, both in draft.take("ffn_gate_up_exps.weight"):
-            for half, part in enumerate(("gate", "up")):
-                draft.tensors[f"{block}ffn_{part}_exps.weight"] = half_of(both, half, -2)
+        draft.part_experts("weight", -2)
 
     metadata: dict[str, Value] = {
         "general.architecture": family.name,
@@ -74,7 +73,7 @@ def read_checkpoint(folder: Path, name: str) -> ModelSource:
 
 def read_config(folder: Path) -> Fields:
     """The settings of the text model, under Llama's keys and with the family's defaults."""
-    outer = Fields(folder / "config.json", read_json(folder / "config.json"))
+    outer = read_fields(folder / "config.json")
     inner = outer.section("text_config")
     quantization(outer)
     for model_type in outer.text("model_type"), inner.text("model_type", outer.text("model_type")):

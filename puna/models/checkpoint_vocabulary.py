@@ -10,9 +10,9 @@ import numpy as np
 import tokenizers
 
 from puna.errors import PunaError
+from puna.models.json_file import read_fields, read_json
 from puna.models.merging import SPACE
 from puna.models.pretokenizers import PRETOKENIZERS
-from puna.models.safetensors_file import read_json
 from puna.models.sentencepiece_file import read_sentencepiece
 from puna.models.source import Fields, ModelSource, Value
 from puna.models.tokenizer import END_SPELLINGS, GEMMA_MARKS, Kind, Tokenizer, check_text
@@ -40,7 +40,7 @@ def vocabulary_metadata(folder: Path, config: Fields, size: int) -> dict[str, Va
     """`size` is the number of embeddings, which may be more than the number of tokens."""
     settings = read_json(folder / "special_tokens_map.json", required=False)
     settings |= read_json(folder / "tokenizer_config.json", required=False)
-    generation = Fields(path := folder / "generation_config.json", read_json(path, required=False))
+    generation = read_fields(folder / "generation_config.json", required=False)
     template = check_text(_chat_template(folder, settings))
     if (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists():
         fields, start = _from_sentencepiece(folder, settings, size), None

@@ -67,10 +67,8 @@ def load_decoder(
         for index in range(len(architecture.layers))
     ]
     last = weights(Part(None, "output"))
-    norm, ending = (
-        last.norm("output_norm"),
-        Epilogue(scale=architecture.logit_scale, softcap=architecture.softcap),
-    )
+    norm = last.norm("output_norm")
+    ending = Epilogue(scale=architecture.logit_scale, softcap=architecture.softcap)
     if architecture.tied:
         table = embedding.table if last.backend is first.backend else last.matrix("token_embd")
         output = Linear(norm, table, architecture.vocabulary, ending)
@@ -92,6 +90,7 @@ def activation_widths(a: Architecture) -> dict[str, int]:
 
     inputs = len(a.layers) * a.input_width
     scores = max(layer.mixture.count + 1 if layer.mixture else 0 for layer in a.layers)
+    needs_spare = a.traits.layer_norm or a.traits.positions or (a.traits.post_norms and scores)
     widths = {
         "x": a.width,
         "qkv": max(map(taken, a.layers)),
@@ -99,8 +98,7 @@ def activation_widths(a: Architecture) -> dict[str, int]:
         "hidden": max(inputs, *(layer.ffn_width * (2 if a.rank else 1) for layer in a.layers)),
         "scores": scores,
         "branch": a.width * a.traits.post_norms,
-        "spare": a.width
-        * bool(a.traits.layer_norm or a.traits.positions or (a.traits.post_norms and scores)),
+        "spare": a.width if needs_spare else 0,
         "inputs": inputs,
         "low": round_up(4 * a.rank, RANK_STEP),  # a stack has up to four terms
     }

@@ -55,7 +55,8 @@ def open_to_inspect(path: Path | None, repo: str | None, *, offline: bool) -> tu
         return read_gguf(_converted(found, name, tag, progress=True)), None
 
     from puna.models.checkpoint import read_checkpoint
-    from puna.models.safetensors_file import read_json, read_stored
+    from puna.models.json_file import read_json
+    from puna.models.safetensors_file import read_stored
 
     try:
         return read_checkpoint(found, name), None

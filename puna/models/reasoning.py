@@ -41,9 +41,10 @@ class ReasoningSplitter:
             if self._closer != _BODY:
                 body = body.lstrip() if self._fresh else body
                 self._fresh &= not body
-                reasoning, answer = (
-                    (reasoning + body, answer) if self._reasoning else (reasoning, answer + body)
-                )
+                if self._reasoning:
+                    reasoning += body
+                else:
+                    answer += body
             if not closed:
                 break
             self._reasoning = self._closer == _BODY and f"{_CHANNEL}analysis" in body

@@ -1,4 +1,4 @@
-"""The files of a Hugging Face folder: JSON settings, and safetensors weights."""
+"""The safetensors weights of a Hugging Face folder."""
 
 import json
 import os
@@ -14,13 +14,12 @@ from numpy.typing import NDArray
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
 from puna.models.gguf_file import MAX_HEADER_BYTES
+from puna.models.json_file import parse_object, read_json
 from puna.models.mapped import incomplete, map_file
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-MAX_JSON_VALUES = 3_000_000
-"""Each costs up to 100 bytes once it is parsed. Gemma 4's tokenizer has the most, about 1,800,000."""
 MAX_RANK = 8
 
 _SIZES = {
@@ -46,15 +45,6 @@ class Entry(NamedTuple):
     @property
     def nbytes(self) -> int:
         return DTYPES[self.dtype].byte_count(prod(self.shape))
-
-
-def read_json(path: Path, required: bool = True) -> dict[str, Any]:
-    """The object in a file. A file that is not `required` may be absent, which reads as empty."""
-    if not required and not path.exists():
-        return {}
-    if len(content := map_file(path)) > MAX_HEADER_BYTES:
-        raise PunaError(f"{path}: larger than the limit of {MAX_HEADER_BYTES >> 20} MiB")
-    return _parse(path, content[:])
 
 
 def weight_names(folder: Path) -> list[str]:
@@ -92,7 +82,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         raise PunaError(f"{path}: not a safetensors file")
     if start > len(content):
         raise incomplete(path, "the header")
-    header = _parse(path, content[8:start])
+    header = parse_object(path, content[8:start])
     header.pop("__metadata__", None)
     data = np.frombuffer(content, np.uint8)[start:]
     tensors = {}
@@ -136,15 +126,3 @@ def write_safetensors(
         assert all(place == header[name]["data_offsets"][1] for name, place in places.items())
         file.flush()
         os.fsync(file.fileno())
-
-
-def _parse(path: Path, content: bytes) -> dict[str, Any]:
-    if sum(map(content.count, b",[{")) > MAX_JSON_VALUES:
-        raise PunaError(f"{path}: holds more than the limit of {MAX_JSON_VALUES:,} values")
-    try:
-        value = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise PunaError(f"{path}: not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise PunaError(f"{path}: should hold a JSON object")
-    return value

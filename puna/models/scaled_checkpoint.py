@@ -13,7 +13,7 @@ from puna.kernels.quantizing.arrays import STORAGE, Array
 from puna.kernels.quantizing.assembly import hqq_tensor, scaled_tensor
 from puna.kernels.quantizing.hqq import Hqq, checked_layout, layout
 from puna.kernels.rounding import ceil_div
-from puna.models.safetensors_file import read_json
+from puna.models.json_file import read_fields
 from puna.models.source import Fields
 
 HQQ_PACKINGS = {8: "8bit_u8", 4: "4bit_u8", 3: "3bit_32", 2: "2bit_u8", 1: "1bit_u8"}
@@ -25,6 +25,7 @@ _FOR_ACTIVATIONS = (
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
 )
 """Endings of the names of tensors that only other engines' activations and caches need."""
+_SCALED_FIELDS = ("scale_inv", "scale", "zero_point", "g_idx", "shape")
 _HQQ_FIELDS = (
     *("W_q", "scale", "zero", "nbits", "group_size", "shape", "axis", "packing", "unpack_view_dtype"),
     *("view_as_float", "quant_scale", "quant_zero", "compute_dtype", "offload_meta", "encoded_state_dict"),
@@ -35,7 +36,7 @@ _NUMBERS = {"BOOL": np.uint8, "U8": np.uint8, "I32": np.int32, "I64": np.int64}
 
 def is_scaled(folder: Path) -> bool:
     """Whether the checkpoint has weights that no GGUF can hold as they are."""
-    config = Fields(folder / "config.json", read_json(folder / "config.json"))
+    config = read_fields(folder / "config.json")
     return quantization(config).get("quant_method") not in (None, "mxfp4")
 
 
@@ -75,7 +76,7 @@ def logical_tensors(config: Fields, stored: Mapping[str, Tensor]) -> dict[str, T
     method, tensors = settings.get("quant_method"), dict(stored)
     if method == "hqq":
         for layer in [name.removesuffix(".W_q") for name in stored if name.endswith(".W_q")]:
-            fields = {key: tensors.pop(name) for key in _HQQ_FIELDS if (name := f"{layer}.{key}") in stored}
+            fields = _take(tensors, f"{layer}.", _HQQ_FIELDS)
             try:
                 matrix = _read_hqq(fields)
             except PunaError as error:
@@ -87,13 +88,8 @@ def logical_tensors(config: Fields, stored: Mapping[str, Tensor]) -> dict[str, T
             coded = codes.format.name in ("F8_E4M3", "I8") and not key.endswith("_zero_point")
             if len(codes.shape) > 1 and (coded or key.endswith(".weight_packed")):
                 del tensors[key]
-                name, kinds = (
-                    key.removesuffix("_packed"),
-                    ("scale_inv", "scale", "zero_point", "g_idx", "shape"),
-                )
-                fields = {
-                    kind: tensors.pop(f"{name}_{kind}") for kind in kinds if f"{name}_{kind}" in tensors
-                }
+                name = key.removesuffix("_packed")
+                fields = _take(tensors, f"{name}_", _SCALED_FIELDS)
                 tensors[name] = _read_scaled(codes, fields, settings, f"{folder}: tensor {name!r}")
     for name, tensor in tensors.items():
         if name.endswith(".weight") and tensor.format.name not in FORMATS:
@@ -105,6 +101,11 @@ def logical_tensors(config: Fields, stored: Mapping[str, Tensor]) -> dict[str, T
 def as_array(tensor: Tensor) -> Array:
     """A view of floats, with bf16 as its bits, or of integers."""
     return tensor.data.view((STORAGE | _NUMBERS)[tensor.format.name]).reshape(tensor.shape)
+
+
+def _take(tensors: dict[str, Tensor], prefix: str, keys: tuple[str, ...]) -> dict[str, Tensor]:
+    """Remove those of a matrix's companions that are there."""
+    return {key: tensors.pop(prefix + key) for key in keys if prefix + key in tensors}
 
 
 def _read_scaled(codes: Tensor, fields: Mapping[str, Tensor], settings: dict[str, Any], label: str) -> Tensor:
@@ -182,10 +183,8 @@ def _read_hqq(fields: Mapping[str, Tensor]) -> Hqq:
     if min(rows, columns, scale.size) < 1:
         raise PunaError("the matrix or its scale is empty")
     group = rows * columns // scale.size  # group_size is absent where a group is a whole row or column
-    shapes, cells = (
-        layout((rows, columns), bits, group, axis),
-        fields["W_q"].data,
-    )  # which may be labelled as floats
+    shapes = layout((rows, columns), bits, group, axis)
+    cells = fields["W_q"].data  # which may be labelled as floats
     if len(cells) != prod(shapes.packed) * np.dtype(shapes.cell).itemsize:
         raise PunaError(f"W_q is not the size that {rows} x {columns} codes of {bits} bits take")
     matrix = Hqq(

@@ -20,9 +20,10 @@ from puna.kernels.formats.scaled import LEAST_BLOCK
 from puna.kernels.quantizing.arrays import STORAGE, Array, for_each_band, narrowed, widened
 from puna.kernels.quantizing.hqq import Hqq, dequantize_hqq
 from puna.kernels.quantizing.scaling import dequantize_scaled
+from puna.models.json_file import read_fields
 from puna.models.progress import progress_bar
 from puna.models.rearranging import rows_of
-from puna.models.safetensors_file import WEIGHTS, Entry, read_json, read_stored, write_safetensors
+from puna.models.safetensors_file import WEIGHTS, Entry, read_stored, write_safetensors
 from puna.models.scaled_checkpoint import logical_tensors, quantization
 from puna.models.scaled_recipe import NOT_TEXT, ScaledRecipe
 from puna.models.source import Fields
@@ -68,7 +69,7 @@ def write_folder(
             f"start from the model's checkpoint, or run this file with --quantize {type_name}"
         )
     check_folder(out)
-    config = Fields(folder / "config.json", read_json(folder / "config.json"))
+    config = read_fields(folder / "config.json")
     if method := quantization(config).get("quant_method"):
         if method == "mxfp4":
             raise config.error(f"an MXFP4 checkpoint cannot be saved as {type_name}; convert it to a GGUF")

@@ -167,9 +167,8 @@ class Tokenizer:
         for spelling, token in known.items():
             self._kinds[token] = Kind.USER_DEFINED if spelling in printed else Kind.CONTROL
         ends = {self.eos, *map(self._named, _END_KEYS), *map(known.get, END_SPELLINGS)}
-        html = (
-            {"</s>"} if "<end_of_turn>" in known and known.get("</s>") != self.eos else set()
-        )  # Gemma 2 and 3
+        older_gemma = "<end_of_turn>" in known and known.get("</s>") != self.eos
+        html = {"</s>"} if older_gemma else set()
         self._always_printed = _REASONING | html
         self.end_tokens = frozenset(
             t for t in ends if t is not None and self._spellings[t] not in printed | html

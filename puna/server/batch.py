@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
 
+from puna.engine.settings import reseeded
 from puna.errors import PunaError
 from puna.server.batch_files import Line, record
 from puna.server.replies import Json, Reply, describe_error
@@ -78,8 +79,8 @@ def _prepare(responder: Responder, line: Line) -> _Item:
     try:
         request = _request(line, item.fields)
         # Under one --seed, lines still draw different numbers.
-        if (seed := responder.defaults.sampling.seed) is not None:
-            request.sampling.setdefault("seed", (seed + MAX_CHOICES * (line.number - 1)) % 2**64)
+        own = reseeded(responder.defaults.sampling, MAX_CHOICES * (line.number - 1))
+        request.sampling.setdefault("seed", own.seed)
         item.work = responder.prepare(request)
     except PunaError as error:
         item.fields |= describe_error(error)[1]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
 from puna.engine.model import Model
-from puna.engine.settings import Constraint, Sampling
+from puna.engine.settings import Constraint, Sampling, reseeded
 from puna.models.chat import Message
 from puna.models.reasoning import ReasoningSplitter, room_for_constraint
 from puna.server.replies import Choice, Reply
@@ -76,12 +76,12 @@ class Responder:
             constraint, splits = replace(constraint, after=after), bool(after)
         try:
             for index in range(request.choices):
-                prompt, seed = prompts[index // request.n], sampling.seed
+                prompt = prompts[index // request.n]
                 generation = self.model.generate(
                     prompt,
                     max_tokens=limit,
                     context=defaults.context,
-                    sampling=replace(sampling, seed=None if seed is None else (seed + index) % 2**64),
+                    sampling=reseeded(sampling, index),
                     stop=request.stop or defaults.stops,
                     share_prefix=request.cache_prompt,
                     constraint=constraint,

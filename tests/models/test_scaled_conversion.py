@@ -12,13 +12,14 @@ from puna.errors import PunaError
 from puna.kernels.formats import FORMATS
 from puna.models import scaled_loading
 from puna.models.checkpoint import read_checkpoint
+from puna.models.json_file import read_fields, read_json
 from puna.models.mixes import SCALED_TYPES
 from puna.models.rearranging import computed
-from puna.models.safetensors_file import read_json, read_safetensors
+from puna.models.safetensors_file import read_safetensors
 from puna.models.scaled_checkpoint import logical_tensors
 from puna.models.scaled_conversion import write_folder
 from puna.models.scaled_loading import quantize_source
-from puna.models.source import Fields, ModelSource
+from puna.models.source import ModelSource
 from puna.models.vectors import floats
 from tests.conftest import open_gpu
 from tests.kernels.oracle import nmse, random_tensor, weights
@@ -44,7 +45,7 @@ def folder(tmp_path):
 
 
 def tensors_in(folder):
-    config = Fields(folder / "config.json", read_json(folder / "config.json"))
+    config = read_fields(folder / "config.json")
     return logical_tensors(config, read_safetensors(folder / "model.safetensors"))
 
 

@@ -100,8 +100,15 @@ def recode_on_cpu(data: Bytes, source: Format, target: Format, importance: Float
     padded = np.zeros((total - whole, tile_bytes), np.uint8)
     padded.reshape(-1)[: data.size % tile_bytes] = data[whole * tile_bytes :]
     for at, tiles in (0, data[: whole * tile_bytes].reshape(whole, tile_bytes)), (whole, padded):
-        ends = {"out": out[at:], "data": tiles, "squares": squares[at:], "importance": weights}
-        kernel.run(tiles=len(tiles), columns=weights.size, first=at * cpu.TILE_WEIGHTS, **ends)
+        kernel.run(
+            out=out[at:],
+            data=tiles,
+            tiles=len(tiles),
+            squares=squares[at:],
+            importance=weights,
+            columns=weights.size,
+            first=at * cpu.TILE_WEIGHTS,
+        )
     return Recoded(out.reshape(-1)[: target.byte_count(count)], *squares.sum(0, np.float64).tolist())
 
 

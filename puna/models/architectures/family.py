@@ -6,6 +6,7 @@ from typing import Any
 
 from puna.kernels.formats import Tensor
 from puna.models.architectures.architecture import Architecture, Traits
+from puna.models.rearranging import half_of
 from puna.models.source import Fields, ModelSource, Value
 
 
@@ -25,6 +26,12 @@ class Draft:
         """Removes each tensor whose name ends so, and gives it with the rest of its name."""
         for name in [name for name in self.tensors if name.endswith(ending)]:
             yield name.removesuffix(ending), self.tensors.pop(name)
+
+    def part_experts(self, kind: str, axis: int, alternating: bool = False) -> None:
+        """Cut the weight, or the bias, of each ffn_gate_up_exps into a gate's and up's."""
+        for block, both in self.take(f"ffn_gate_up_exps.{kind}"):
+            for half, part in enumerate(("gate", "up")):
+                self.tensors[f"{block}ffn_{part}_exps.{kind}"] = half_of(both, half, axis, alternating)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from puna.kernels.formats import FORMATS, Tensor
 from puna.models.architectures.architecture import Traits
 from puna.models.architectures.family import Draft, Family
-from puna.models.rearranging import half_of, transposed
+from puna.models.rearranging import transposed
 
 _TRAITS = Traits(
     halves=True,
@@ -44,10 +44,8 @@ def convert(draft: Draft) -> None:
             raise draft.config.error(f"the blocks and the scales of {name} do not make an MXFP4 tensor")
         shape = (*scales.shape[:-1], 32 * scales.shape[-1])
         draft.tensors[f"{name}.weight"] = Tensor(FORMATS["MXFP4"], shape, partial(_blocks, codes, scales))
-    for kind, axis in ("weight", -2), ("bias", -1):
-        for block, both in draft.take(f"ffn_gate_up_exps.{kind}"):
-            for half, part in enumerate(("gate", "up")):
-                draft.tensors[f"{block}ffn_{part}_exps.{kind}"] = half_of(both, half, axis, alternating=True)
+    draft.part_experts("weight", -2, alternating=True)
+    draft.part_experts("bias", -1, alternating=True)
 
 
 def _blocks(codes: Tensor, scales: Tensor) -> NDArray[np.uint8]:
