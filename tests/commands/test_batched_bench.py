@@ -2,6 +2,10 @@ import json
 
 import pytest
 
+from puna.models.checkpoint import read_checkpoint
+from puna.models.conversion import convert
+from tests.models.checkpoints import write_case
+
 KEYS = """n_kv_max n_batch n_ubatch flash_attn is_pp_shared n_gpu_layers n_threads n_threads_batch pp tg pl
 n_kv t_pp speed_pp t_tg speed_tg t speed"""
 
@@ -35,3 +39,10 @@ def test_cases_beyond_the_context_are_skipped_aloud(puna, tiny):
 )
 def test_refusals(refusal, tiny, flags, message):
     assert message in refusal("batched-bench", "-m", tiny, *flags)
+
+
+def test_learned_positions_limit_each_sequence_and_not_their_sum(puna, refusal, tmp_path):
+    convert(read_checkpoint(write_case(tmp_path, "gpt2"), "gpt2"), path := tmp_path / "gpt2.gguf", None)
+    command = "batched-bench", "-m", path, "-t", 1, "-npl", 2, "-npp", 510, "-ntg"
+    assert "1024 |" in puna(*command, 2).out
+    assert "knows 512 positions" in refusal(*command, 3)
