@@ -5,9 +5,8 @@ from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from puna.commands import loading, sweeps, terminal
+from puna.commands.flags import flag
 from puna.errors import PunaError
 
 if TYPE_CHECKING:
@@ -34,24 +33,15 @@ _COLUMNS = {
 
 def batched_bench(
     load: loading.LoadFlags,
-    prompts: Annotated[
-        sweeps.Values, typer.Option("-npp", metavar="N", help="Prompt tokens a sequence. Default: 512.")
-    ] = None,
-    generated: Annotated[
-        sweeps.Values, typer.Option("-ntg", metavar="N", help="Generated tokens a sequence. Default: 128.")
-    ] = None,
-    sequences: Annotated[
-        sweeps.Values, typer.Option("-npl", metavar="N", help="Sequences. Default: 1,2,4,8.")
-    ] = None,
-    shared: Annotated[bool, typer.Option("-pps", help="The sequences share one prompt.")] = False,
-    separate: Annotated[bool, typer.Option("-tgs", help="The sequences generate one after another.")] = False,
+    prompts: Annotated[sweeps.Values, flag("-npp N", "Prompt tokens a sequence. Default: 512.")] = None,
+    generated: Annotated[sweeps.Values, flag("-ntg N", "Generated tokens a sequence. Default: 128.")] = None,
+    sequences: Annotated[sweeps.Values, flag("-npl N", "Sequences. Default: 1,2,4,8.")] = None,
+    shared: Annotated[bool, flag("-pps", "The sequences share one prompt.")] = False,
+    separate: Annotated[bool, flag("-tgs", "The sequences generate one after another.")] = False,
     context: Annotated[
-        int,
-        typer.Option(
-            "-c", "--ctx-size", min=0, metavar="N", help="Skip cases with more tokens; 0 is no limit."
-        ),
+        int, flag("-c --ctx-size N", "Skip cases with more tokens; 0 is no limit.", min=0)
     ] = 0,
-    output: Annotated[str, typer.Option("--output-format", metavar="md|jsonl")] = "md",
+    output: Annotated[str, flag("--output-format md|jsonl", "A table, or a JSON line a case.")] = "md",
 ) -> None:
     """Time many sequences that generate together.
 

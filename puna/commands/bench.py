@@ -8,9 +8,8 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from puna.commands import loading, sweeps, terminal
+from puna.commands.flags import flag
 from puna.commands.sweeps import Values
 from puna.errors import PunaError
 
@@ -20,67 +19,40 @@ if TYPE_CHECKING:
     from puna.kernels.limits import Limits
 
 
-def _swept(*flags: str, help: str, metavar: str = "N") -> Any:
-    return typer.Option(*flags, metavar=metavar, help=help)
-
-
 def bench(
     paths: Annotated[
-        Values,
-        _swept("-m", "--model", metavar="PATH", help="A GGUF file, a folder, or random:llama-8b:Q4_K_M."),
+        Values, flag("-m --model PATH", "A GGUF file, a folder, or random:llama-8b:Q4_K_M.")
     ] = None,
-    repos: Annotated[
-        Values, _swept("-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="A Hugging Face repository.")
-    ] = None,
-    offline: Annotated[
-        bool, typer.Option("--offline", help="Use only models that are in the cache.")
-    ] = False,
-    prompts: Annotated[Values, _swept("-p", "--n-prompt", help="Prompt tokens. Default: 512.")] = None,
-    generated: Annotated[Values, _swept("-n", "--n-gen", help="Generated tokens. Default: 128.")] = None,
-    pairs: Annotated[
-        Values, _swept("-pg", metavar="P,G", help="A prompt, then generation. Repeatable.")
-    ] = None,
+    repos: Annotated[Values, flag("-hf -hfr --hf-repo REPO[:QUANT]", "A Hugging Face repository.")] = None,
+    offline: Annotated[bool, flag("--offline", "Use only models that are in the cache.")] = False,
+    prompts: Annotated[Values, flag("-p --n-prompt N", "Prompt tokens. Default: 512.")] = None,
+    generated: Annotated[Values, flag("-n --n-gen N", "Generated tokens. Default: 128.")] = None,
+    pairs: Annotated[Values, flag("-pg P,G", "A prompt, then generation. Repeatable.")] = None,
     sampled: Annotated[
-        Values, _swept("-ns", "--n-sampled", help="Tokens generated, sampled and turned into text.")
+        Values, flag("-ns --n-sampled N", "Tokens generated, sampled and turned into text.")
     ] = None,
-    depths: Annotated[
-        Values, _swept("-d", "--n-depth", help="Tokens in the cache first. Default: 0.")
-    ] = None,
-    batches: Annotated[Values, _swept("-b", "--batch-size", help="Logical batch. Default: 2048.")] = None,
-    micro_batches: Annotated[Values, _swept("-ub", "--ubatch-size", help="One step. Default: 512.")] = None,
-    threads: Annotated[Values, _swept("-t", "--threads", help="CPU threads. Default: one a core.")] = None,
-    gpu_layers: Annotated[Values, _swept("-ngl", "--n-gpu-layers", help="Default: -1, what fits.")] = None,
+    depths: Annotated[Values, flag("-d --n-depth N", "Tokens in the cache first. Default: 0.")] = None,
+    batches: Annotated[Values, flag("-b --batch-size N", "Logical batch. Default: 2048.")] = None,
+    micro_batches: Annotated[Values, flag("-ub --ubatch-size N", "One step. Default: 512.")] = None,
+    threads: Annotated[Values, flag("-t --threads N", "CPU threads. Default: one a core.")] = None,
+    gpu_layers: Annotated[Values, flag("-ngl --n-gpu-layers N", "Default: -1, what fits.")] = None,
     cpu_experts: Annotated[
-        Values, _swept("-ncmoe", "--n-cpu-moe", help="Layers whose experts stay on the CPU.")
+        Values, flag("-ncmoe --n-cpu-moe N", "Layers whose experts stay on the CPU.")
     ] = None,
-    devices: Annotated[
-        Values, _swept("-dev", "--device", metavar="NAME", help="auto, none or CUDA0.")
-    ] = None,
-    flash: Annotated[Values, _swept("-fa", "--flash-attn", metavar="on|auto", help="Always on.")] = None,
-    key_types: Annotated[
-        Values, _swept("-ctk", "--cache-type-k", metavar="TYPE", help=loading.CACHE_HELP)
-    ] = None,
-    value_types: Annotated[Values, _swept("-ctv", "--cache-type-v", metavar="TYPE", help="Likewise.")] = None,
-    quantize: Annotated[
-        str | None, typer.Option("--quantize", metavar="TYPE", help="Quantize while loading.")
-    ] = None,
-    repetitions: Annotated[
-        int, typer.Option("-r", "--repetitions", min=1, metavar="N", help="Timed runs of each test.")
-    ] = 5,
-    output: Annotated[
-        str, typer.Option("-o", "--output", metavar="FORMAT", help="md, csv, json, jsonl, sql or none.")
-    ] = "md",
-    error_output: Annotated[
-        str, typer.Option("-oe", "--output-err", metavar="FORMAT", help="The same, on standard error.")
-    ] = "none",
+    devices: Annotated[Values, flag("-dev --device NAME", "auto, none or CUDA0.")] = None,
+    flash: Annotated[Values, flag("-fa --flash-attn on|auto", "Always on.")] = None,
+    key_types: Annotated[Values, flag("-ctk --cache-type-k TYPE", loading.CACHE_HELP)] = None,
+    value_types: Annotated[Values, flag("-ctv --cache-type-v TYPE", "Likewise.")] = None,
+    quantize: Annotated[str | None, flag("--quantize TYPE", "Quantize while loading.")] = None,
+    repetitions: Annotated[int, flag("-r --repetitions N", "Timed runs of each test.", min=1)] = 5,
+    output: Annotated[str, flag("-o --output FORMAT", "md, csv, json, jsonl, sql or none.")] = "md",
+    error_output: Annotated[str, flag("-oe --output-err FORMAT", "The same, on standard error.")] = "none",
     show_limits: Annotated[
-        bool, typer.Option("--limits", help="Add GB/s, TFLOP/s and the share of the device's measured limit.")
+        bool, flag("--limits", "Add GB/s, TFLOP/s and the share of the device's measured limit.")
     ] = False,
-    delay: Annotated[
-        int, typer.Option("--delay", min=0, max=86400, metavar="SECONDS", help="A pause before each test.")
-    ] = 0,
-    no_warmup: Annotated[bool, typer.Option("--no-warmup", help="Skip the untimed run.")] = False,
-    progress: Annotated[bool, typer.Option("--progress", help="Name each test as it starts.")] = False,
+    delay: Annotated[int, flag("--delay SECONDS", "A pause before each test.", min=0, max=86400)] = 0,
+    no_warmup: Annotated[bool, flag("--no-warmup", "Skip the untimed run.")] = False,
+    progress: Annotated[bool, flag("--progress", "Name each test as it starts.")] = False,
 ) -> None:
     """Time prompt processing and generation.
 
