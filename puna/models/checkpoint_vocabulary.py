@@ -75,13 +75,15 @@ def _from_tokenizer_json(
     original.no_padding()
     original.no_truncation()
     added = original.get_added_tokens_decoder()
-    for entry in added.values() if family != "phi3" else ():  # whose ways `Tokenizer` knows
+    for entry in added.values() if family != "phi3" else ():
         if (entry.lstrip or entry.rstrip or entry.single_word) and (
             entry.content in template or not _is_control(entry.content, entry.special)
         ):
             raise PunaError(f"{path}: GGUF cannot hold how token {entry.content!r} treats the text beside it")
     own = {token: (spelling, Kind.NORMAL) for spelling, token in original.get_vocab(False).items()}
     fields = _tokens(path, own, {token: (e.content, e.special) for token, e in added.items()}, size)
+    if family == "phi3" and (stripping := sorted(e.content for e in added.values() if e.rstrip)):
+        fields["rstrip_tokens"] = stripping
     expected = original.encode(_PROBE, add_special_tokens=False).ids
     for rules in _candidate_rules(original, fields, family):
         if Tokenizer(ModelSource(path, _keyed(fields | rules), {})).encode(_PROBE, add_bos=False) == expected:

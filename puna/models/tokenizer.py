@@ -102,8 +102,7 @@ class Tokenizer:
         listed = listed if isinstance(listed, np.ndarray) else np.empty(0)
         self.suppressed = frozenset(map(int, listed[(listed >= 0) & (listed < self.size)]))
         self._encode_word = lru_cache(_CACHED_WORDS)(self._scheme.encode)
-        # Phi-3's special tokens swallow the white space after them, which GGUF has no field for.
-        self._strips = any(name in source.text("general.name", "").lower() for name in ("phi-3", "phi3"))
+        self._stripping = self._find_stripping()
 
     def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = False) -> list[int]:
         """`add_bos` adds BOS only for a model that expects it. `parse_special` recognizes control tokens."""
@@ -115,7 +114,7 @@ class Tokenizer:
         parts: list[str | int] = [text]
         for spelling in (self._specials if parse_special else self.user_defined).found_in(text):
             token = self._special_ids[spelling]
-            strip = self._strips and spelling not in ("<unk>", "<s>", "<|endoftext|>")
+            strip = spelling in self._stripping
             unsplit, parts = parts, []
             for part in unsplit:
                 first, *rest = part.split(spelling) if isinstance(part, str) else [part]
@@ -156,6 +155,14 @@ class Tokenizer:
     def _named(self, role: str, default: int | None = None) -> int | None:
         key = f"tokenizer.ggml.{role}_token_id"
         return self._source.integer(key, high=self.size - 1) if key in self._source.metadata else default
+
+    def _find_stripping(self) -> set[str]:
+        """The special tokens that swallow the white space after them. Only puna's own files list them."""
+        if self._source.has(key := "tokenizer.ggml.rstrip_tokens"):
+            return set(self._source.texts(key))
+        if any(name in self._source.text("general.name", "").lower() for name in ("phi-3", "phi3")):
+            return self._special_ids.keys() - {"<unk>", "<s>", "<|endoftext|>"}
+        return set()
 
     def _classify(self) -> None:
         """Find the end tokens and the special tokens, mending the kinds that files get wrong."""

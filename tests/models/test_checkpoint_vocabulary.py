@@ -61,6 +61,8 @@ def test_phi_3s_tokens_may_swallow_spaces(convert):
     settings = {"chat_template": "<|end|>\n"}
     source = convert(original, "phi3", tokenizer_config=settings)
     assert original.token_to_id("<|end|>") in Tokenizer(source).end_tokens
+    text = "a<|end|>\n the"  # whatever the model is called
+    assert Tokenizer(source).encode(text, add_bos=False, parse_special=True) == original.encode(text).ids
     with pytest.raises(PunaError, match="text beside it"):
         convert(original, "llama", tokenizer_config=settings)
 
