@@ -84,7 +84,7 @@ class Experts:
     """Gated feed-forward blocks, with widths in multiples of 16. Each matrix stacks all of theirs."""
 
     count: int
-    """At most 512."""
+    """At most 1,024."""
     used: int
     """By each token; at most 16."""
     gate_up: Matrix

@@ -33,7 +33,7 @@ SHAPES = {
 RARE_SHAPES = {
     "wide": Shape(4, 4, 2880, 96, ("MXFP4",) * 3, "clamped", biased=True),
     "deep": Shape(3, 2, 96, 2880, ("Q8_0",) * 3),
-    "most": Shape(512, 16, 32, 16, ("F16",) * 3),
+    "most": Shape(1024, 16, 32, 16, ("F16",) * 3),
 }
 
 

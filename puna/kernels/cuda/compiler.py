@@ -42,7 +42,7 @@ def _nvrtc_version() -> list[int]:
         _, *version = nvrtc.nvrtcVersion()
     except RuntimeError as error:
         raise PunaError("NVRTC is missing: install puna with the extra [cuda] or [cuda12]") from error
-    return version
+    return list(version)
 
 
 @cache

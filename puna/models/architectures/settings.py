@@ -64,7 +64,7 @@ def widths(model: ModelSource, key: str, count: int, low: int = 1, high: int = M
 
 
 def _mixture(model: ModelSource, outer_width: int) -> Mixture:
-    count = model.integer("expert_count", high=512)
+    count = model.integer("expert_count", high=1024)
     key = "expert_feed_forward_length" if model.has("expert_feed_forward_length") else "feed_forward_length"
     if (width := model.integer(key, low=1, high=MAX_WIDTH)) % 16 or outer_width % 16:
         raise model.error("experts whose widths are not multiples of 16 are not supported")
