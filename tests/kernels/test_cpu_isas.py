@@ -91,6 +91,7 @@ def forced(request):
         ("IQ2_XS", 35, "project"),
         ("F16", 1, "project"),
         ("BF16", 13, "gated"),
+        ("FP8", 20, "project"),
     ],
 )
 def test_matmul(forced, name, tokens, operation):

@@ -96,16 +96,17 @@ def _add_group(
 
 def _add_floats(sums: Pointer, blocks: Sequence[Block], x: Sequence[Pointer]) -> None:
     """Multiply a block of each panel by each token's columns, which start at `x`."""
-    width = blocks[0].format.block_weights
+    isa, width = blocks[0].isa, blocks[0].format.block_weights
+    cramped = isa.registers <= 16  # LLVM would load several tokens' values ahead, and spill a sum
     with sums.b.loop(0, width, step := min(width, 4)) as first:
         streams = [read(replace(block, column=first)) for block in blocks]
         for column in range(step):
             weights = [next(stream) for stream in streams]
             for t, row in enumerate(x):
                 value = row[first + column]
-                # Pinned, or LLVM loads several tokens' values ahead and spills a sum.
                 for slot, weight in enumerate(weights, t * len(weights)):
-                    sums[slot] = weight.fma(value, sums[slot]).pinned()
+                    total = weight.fma(value, sums[slot])
+                    sums[slot] = total.pinned() if cramped else total
 
 
 def multiply_tile(
