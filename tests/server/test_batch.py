@@ -250,16 +250,23 @@ def test_on_ray_workers_that_keep_dying_end_the_job(puna, job, chatty):
     puna(*command)
     write_lines(requests, [*echoes(3), {"prompt": "a", "max_tokens": 1 << 19, "ignore_eos": True}])
 
-    def ended():
+    killed = []
+
+    def killed_one():
         for pid, title in descendants(process.pid):
             with suppress(OSError):
-                if "_Engine" in title and str(chatty) in Path(f"/proc/{pid}/maps").read_text():
+                loaded = "_Engine" in title and str(chatty) in Path(f"/proc/{pid}/maps").read_text()
+                if loaded and pid not in killed:
                     os.kill(pid, signal.SIGKILL)
-        return process.poll() is not None
+                    killed.append(pid)
+                    return True
+        return False
 
     with start_on_ray(*command) as process:
         try:
-            until(ended)
+            while process.poll() is None:
+                until(lambda: killed_one() or process.poll() is not None)
+                assert len(killed) <= 4
         finally:
             process.send_signal(signal.SIGINT)
         assert process.returncode == 1 and "workers keep dying" in process.stderr.read().splitlines()[-1]
