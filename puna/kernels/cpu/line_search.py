@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from puna.kernels.cpu.builder import F32, I32, Builder, Pointer, Value
 from puna.kernels.cpu.elementary import nearest_integer
-from puna.kernels.formats.schemes import DAMPING, FLAT_EMPHASIS, Scheme, bias
+from puna.kernels.formats.schemes import DAMPING, Scheme, bias
 
 
 class Line(NamedTuple):
@@ -134,7 +134,7 @@ class Group:
             return through(*starts[0])
         inverse = _inverse(_size(peak))
         for i in members:
-            emphasis = _size(self.x[i]).fma(inverse, FLAT_EMPHASIS)
+            emphasis = _size(self.x[i]).fma(inverse, scheme.flat_emphasis(weighted))
             self.emphasis[i] = emphasis * self.emphasis[i] if weighted else emphasis
         best, ends = Variables(zero + inf, *through(*starts[0])), _constants(b, starts)
         with b.loop(0, len(starts) + refits) as index:

@@ -5,7 +5,7 @@ from functools import cache
 from puna.kernels.cuda.device import Device, Kernel, Program
 from puna.kernels.cuda.units import table_defines, unit_type
 from puna.kernels.formats import Format
-from puna.kernels.formats.schemes import DAMPING, FLAT_EMPHASIS, SCHEMES, Part, bias
+from puna.kernels.formats.schemes import DAMPING, SCHEMES, Part, bias
 from puna.kernels.rounding import ceil_div
 
 QUANTIZE_THREADS = 128
@@ -63,6 +63,6 @@ def _quantize_program(source: Format, target: Format, weighted: bool, device: De
         REFITS=refits,
         REACH=scheme.reach,
         ROUNDS=scheme.rounds,
-        FLAT_EMPHASIS=str(FLAT_EMPHASIS),
+        FLAT_EMPHASIS=str(scheme.flat_emphasis(weighted)),
         DAMPING=str(DAMPING),
     )

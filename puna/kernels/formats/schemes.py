@@ -19,8 +19,6 @@ from itertools import product
 
 from puna.kernels.formats import FORMATS, Format, lookup_table
 
-FLAT_EMPHASIS = 1.5
-"""A weight's emphasis is this, plus its size over the largest size in its group."""
 DAMPING = 1e-5
 """Keeps a fit from dividing by rounding errors when one weight outweighs all others."""
 
@@ -81,6 +79,14 @@ class Scheme:
         """Each level and its code, in rising order. Empty if the levels are evenly spaced."""
         levels = lookup_table(self.format.table).tolist() if self.format.table else []
         return [(level, levels.index(level)) for level in sorted(set(levels))]
+
+    def flat_emphasis(self, weighted: bool) -> float:
+        """A weight's emphasis is this, plus its size over the largest size in its group.
+
+        IQ4's levels lie furthest apart at the ends. Without importances, a model then keeps closer to its
+        original (by KL divergence) if large weights count for more.
+        """
+        return 0.5 if self.name.startswith("IQ4") and not weighted else 1.5
 
     def effort(self, weighted: bool) -> tuple[Starts, int]:
         """The starts and the number of refits."""
