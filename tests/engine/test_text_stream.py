@@ -27,7 +27,7 @@ def stream(pieces, stops=()):
         ([b"x\xe4", b"\xb8\xad"], ["\u4e2d"], ["x", ""], True),
     ],
 )
-def test_known_faults(pieces, stops, shown, stopped):
+def test_characters_and_stops_that_span_tokens(pieces, stops, shown, stopped):
     assert stream(pieces, stops) == (shown, stopped)
 
 

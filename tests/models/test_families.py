@@ -285,7 +285,7 @@ def test_gemma4_as_newer_transformers_saves_it(backend, tmp_path):
         ("qwen35", {"linear_num_key_heads": 3}, {}, "a delta net with 3 key heads"),
         ("qwen3", {"vocab_size": 2**31 - 1}, {}, "vocab_size should be a whole number from 1 to 1048576"),
         ("gemma3", {"sliding_window": 2**31 - 1}, {}, "sliding_window should be"),
-        ("qwen3moe", {"num_experts": 513}, {}, "expert_count should be"),
+        ("qwen3moe", {"num_experts": 1025}, {}, "expert_count should be"),
         ("qwen3moe", {"num_experts_per_tok": 9}, {}, "expert_used_count should be"),
         ("gemma4-shared-inputs", {"hidden_size_per_layer_input": 30}, {}, "multiple of 4"),
         ("smollm3", {"no_rope_layers": [0, 1, 1, 1]}, {}, "no_rope_layers"),
