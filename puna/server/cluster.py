@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cached_property, partial
@@ -49,6 +50,7 @@ def answer_on_ray(load: Load, settings: str, path: Path, todo: range, gpus: bool
         context.execution_options.preserve_order = True
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # retries have no other setting
         source = _File(path.absolute(), _blocks(path, todo, engines))
         lines = ray.data.read_datasource(
             source, override_num_blocks=len(source.blocks), concurrency=1, num_cpus=0

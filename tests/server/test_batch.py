@@ -238,6 +238,7 @@ def test_on_ray_a_job_resumes_and_outlives_a_worker(puna, job):
             assert not any("dashboard.py" in title for title in family.values())
             out, notes = process.communicate(timeout=300)
             assert (process.returncode, out) == (0, ""), notes
+            assert "DeprecationWarning" not in notes
         finally:
             process.send_signal(signal.SIGINT)
     assert_echoed(results, 300)
