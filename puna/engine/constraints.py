@@ -1,6 +1,5 @@
 """Constraints on an answer, as masks over the vocabulary. llguidance does the parsing."""
 
-import json
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -8,6 +7,7 @@ from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from puna.engine.gbnf import literal, to_lark
+from puna.engine.json_schema import narrowed
 from puna.engine.settings import Constraint
 from puna.errors import PunaError
 
@@ -15,9 +15,6 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
     from puna.models.tokenizer import Tokenizer
-
-# Unlimited white space would let a model that wants to say something else write it for ever.
-_JSON_STYLE = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}"}
 
 
 def _limits() -> "LLParserLimits":
@@ -35,16 +32,6 @@ def _one_line(message: str) -> str:
     return "".join(c if c.isprintable() else " " for c in told)[:300]
 
 
-def _schema(text: str) -> str:
-    try:
-        schema = json.loads(text.removeprefix("\ufeff"))
-    except (ValueError, RecursionError) as error:
-        raise PunaError(f"the JSON schema is not JSON: {error}") from None
-    if not isinstance(schema, dict):
-        raise PunaError("the JSON schema should be an object, such as {} for any JSON")
-    return json.dumps(schema | {"x-guidance": _JSON_STYLE})
-
-
 @lru_cache(32)
 def translate(constraint: Constraint) -> str:
     """To llguidance's dialect of Lark."""
@@ -56,7 +43,7 @@ def translate(constraint: Constraint) -> str:
     if constraint.kind == "grammar":
         rules = to_lark(text, "answer")
     elif constraint.kind == "JSON schema":
-        rules = f"answer: %json {_schema(text)}"
+        rules = f"answer: %json {narrowed(text)}"
     else:
         rules = f"answer: /{regex_to_lark(text, 'dw')}/"
     if constraint.after:
