@@ -158,12 +158,26 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
         squares += __ldcg(m.token_factors + warp % TOKENS * (K / 32) + slice);
   }
 
+  // Slices in global memory are a long way off, so those of eight tokens are asked for before the weights are
+  // awaited.
+  constexpr bool HELD = MINIMA_BY_MMA && !SELF_STAGED;
+  const auto operand_at = [&](int column) {
+    const Slices own = slices.from(column * (Unit::COLUMNS / 32));
+    if constexpr (HELD)
+      return HeldOperand<Unit>(own);
+    else
+      return Operand<Unit>{own};
+  };
+  auto x = operand_at(begin % row_units);
   for (int index = begin, stack = begin / row_units; index < end; stack++) {
     float sums[TOGETHER][4] = {};
     for (const int stop = min(end, (stack + 1) * row_units); index < stop; index++) {
-      const Slices unit_slices = slices.from((index - stack * row_units) * (Unit::COLUMNS / 32));
-      stream.take((index - begin) * TOGETHER,
-                  [&](const Unit(&units)[TOGETHER]) { multiply(sums, units, unit_slices); });
+      const int column = index - stack * row_units, following = column + 1 < row_units ? column + 1 : 0;
+      if (!HELD) x = operand_at(column);
+      stream.take((index - begin) * TOGETHER, [&](const Unit(&units)[TOGETHER]) {
+        multiply(sums, units, x);
+        if (HELD) x = operand_at(following);
+      });
     }
 #pragma unroll
     for (int i = 0; i < TOGETHER; i++)

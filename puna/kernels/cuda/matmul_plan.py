@@ -235,14 +235,10 @@ def _plan_few_tokens(device: Device, product: Product, tokens: int) -> MatmulPla
     rings = device.arch >= 90 and budget >= 64 * KIB  # then the other half of an SM is the next kernel's
     formats = [format for format, _ in product.parts]
     granules = [count * product.stacked // product.granule for _, count in product.parts]
-    costs = [count * format.byte_count(16 * product.columns) for format, count in product.parts]
+    costs = [count * format.byte_count(256) for format, count in product.parts]
 
-    # More warps hide the latency of looking up a grid, or of the slices if the weights wait in the rings.
     grids = any(format.table and format.byte_count(256) < 128 for format in formats)
-    small = (
-        rings and sum(costs) <= 1.25 * budget * device.sm_count and product.handed and not product.next_slices
-    )
-    warps = 16 if (grids if tokens <= 2 else small) else 8
+    warps = 16 if grids and tokens <= 2 else 8  # more of them hide the latency of looking up a grid
     if tokens > 2:  # applying the scales then counts, and some formats have twice as many
         costs = [cost * (4 if format.group == 16 else 3) for cost, format in zip(costs, formats, strict=True)]
     shares = apportion(device.sm_count * (1 if rings else 2) // copies, costs, granules, whole=True)

@@ -12,11 +12,61 @@ constexpr int WIDTH = lesser(TOKENS, 8), OCTETS = TOKENS / WIDTH;
 template <class Unit>
 constexpr int PARTS = lesser(8 / WIDTH, Unit::COLUMNS / Unit::GROUP);
 
-// For quantized weights, each result has WHOLE_NUMBERS added: that turns an integer into a float for free.
 template <class Unit>
-inline float4 dot_products(Unit unit, Slices slices, u32 first_group, int octet) {
+inline int sum_term(u32 group) {
+  return Unit::GROUP == 32 ? Slices::SUM : Slices::HALF_SUM + group % 2;
+}
+
+// What a lane needs of the slices, read as it is needed.
+template <class Unit>
+struct Operand {
+  Slices slices;
+
+  const u8* values(u32 slice, int octet) const {
+    return slices.from(slice).values(octet * 8 + lane_id() / 4 % WIDTH);
+  }
+
+  // Of the tokens in the lane's two columns of the result.
+  float2 terms(u32 slice, int which, int octet) const {
+    const float* terms = slices.from(slice).terms(which);
+    return WIDTH == 1 ? float2{*terms, *terms}
+                      : *(const float2*)(terms + octet * 8 + lane_id() % 4 * 2 % WIDTH);
+  }
+
+  // The lane's one of four groups' sums.
+  float sum(u32 first_group, int octet) const {
+    const u32 group = first_group + lane_id() % 4;
+    return slices.from(group * Unit::GROUP / 32).terms(sum_term<Unit>(group))[octet * 8 + lane_id() / 4];
+  }
+};
+
+// The same for one octet and MINIMA_BY_MMA, read into registers beforehand.
+template <class Unit>
+struct HeldOperand {
+  uint2 codes[8];
+  float2 scales[8];
+  float sums[Unit::COLUMNS / Unit::GROUP / 4];
+
+  HeldOperand(Slices slices) {
+    const Operand<Unit> operand{slices};
+#pragma unroll
+    for (int i = 0; i < sizeof(sums) / 4; i++) sums[i] = operand.sum(4 * i, 0);
+#pragma unroll
+    for (int i = 0; i < 8; i++) codes[i] = *(const uint2*)operand.values(i, 0);
+#pragma unroll
+    for (int i = 0; i < 8; i++) scales[i] = operand.terms(i, Slices::SCALE, 0);
+  }
+
+  const u8* values(u32 slice, int) const { return (const u8*)(codes + slice); }
+  float2 terms(u32 slice, int, int) const { return scales[slice]; }
+  float sum(u32 first_group, int) const { return sums[first_group / 4]; }
+};
+
+// For quantized weights, each result has WHOLE_NUMBERS added: that turns an integer into a float for free.
+template <class Unit, class X>
+inline float4 dot_products(Unit unit, const X& x, u32 first_group, int octet) {
   const u32 part = lane_id() / 4 / WIDTH, group = first_group + part % PARTS<Unit>;
-  const u8* values = slices.from(group * Unit::GROUP / 32).values(octet * 8 + lane_id() / 4 % WIDTH);
+  const u8* values = x.values(group * Unit::GROUP / 32, octet);
   const auto own = [&](int p, u32 word) { return WIDTH == 8 || part == p ? word : 0; };
   if constexpr (Unit::QUANTIZED) {
     // With two codes to a byte, side 1 need not be masked: side 0's product can be taken away afterwards.
@@ -49,23 +99,15 @@ inline float4 dot_products(Unit unit, Slices slices, u32 first_group, int octet)
   }
 }
 
-template <class Unit>
-inline int sum_term(u32 group) {
-  return Unit::GROUP == 32 ? Slices::SUM : Slices::HALF_SUM + group % 2;
-}
-
 // The groups' minima times the sums of their activations is a small matmul of its own.
 constexpr bool MINIMA_BY_MMA = QUANTIZED_WEIGHTS && WIDTH == 8 && ARCH >= 80;
 
-template <class Unit>
-inline void subtract_minima(float* sums, Unit unit, Slices slices, u32 first_group, int octet) {
+template <class Unit, class X>
+inline void subtract_minima(float* sums, Unit unit, const X& x, u32 first_group, int octet) {
   const u32 group = first_group + lane_id() % 4;
   const auto minimum = [&](int later, int side) { return -unit.line(group + later, side).minimum; };
-  const auto total = [&](int later) {
-    return slices.from((group + later) * Unit::GROUP / 32)
-        .terms(sum_term<Unit>(group))[octet * 8 + lane_id() / 4];
-  };
-  mma_floats(sums, {minimum(0, 0), minimum(0, 1), minimum(4, 0), minimum(4, 1)}, total(0), total(4));
+  mma_floats(sums, {minimum(0, 0), minimum(0, 1), minimum(4, 0), minimum(4, 1)}, x.sum(first_group, octet),
+             x.sum(first_group + 4, octet));
 }
 
 // Neighbouring groups that have the same scale of activations, and so can be added up before it is applied.
@@ -73,20 +115,18 @@ template <class Unit>
 constexpr int SHARING = WIDTH == 8 ? 32 / Unit::GROUP : 1;
 
 // Adds the dot products of some groups to `sums`, each times the scales of its weights and its activations.
-template <class Unit>
-inline void add_groups(float* sums, Unit unit, Slices slices, u32 first_group, int octet) {
+template <class Unit, class X>
+inline void add_groups(float* sums, Unit unit, const X& x, u32 first_group, int octet) {
   const int t = lane_id() % 4;
   float4 dots[SHARING<Unit>];
 #pragma unroll
-  for (int i = 0; i < SHARING<Unit>; i++) dots[i] = dot_products(unit, slices, first_group + i, octet);
+  for (int i = 0; i < SHARING<Unit>; i++) dots[i] = dot_products(unit, x, first_group + i, octet);
 #pragma unroll
   for (int at = 0; at < 4; at++) {
     const int side = at / 2, column = at % 2;
     const u32 group = first_group + (WIDTH == 1 ? 2 * t | column : 2 * t / WIDTH) % PARTS<Unit>;
     const auto term = [&](int which) {
-      const float* terms = slices.from(group * Unit::GROUP / 32).terms(which);
-      if (WIDTH == 1) return *terms;
-      const float2 pair = *(const float2*)(terms + octet * 8 + 2 * t % WIDTH);
+      const float2 pair = x.terms(group * Unit::GROUP / 32, which, octet);
       return column ? pair.y : pair.x;
     };
     float product = component(dots[0], at);
@@ -105,8 +145,8 @@ inline void add_groups(float* sums, Unit unit, Slices slices, u32 first_group, i
 }
 
 // Adds units x slices to `sums`, each laid out as the results of OCTETS mmas. The units share the loads.
-template <class Unit, int COUNT>
-inline void multiply(float (&sums)[COUNT][4 * OCTETS], const Unit (&units)[COUNT], Slices slices) {
+template <class Unit, int COUNT, class X>
+inline void multiply(float (&sums)[COUNT][4 * OCTETS], const Unit (&units)[COUNT], const X& x) {
   const auto for_each_mma = [](auto body) {
 #pragma unroll
     for (int i = 0; i < OCTETS * COUNT; i++) body(i % COUNT, i / COUNT);
@@ -116,11 +156,11 @@ inline void multiply(float (&sums)[COUNT][4 * OCTETS], const Unit (&units)[COUNT
 #pragma unroll
     for (int group = 0; group < GROUPS; group += 8)
       for_each_mma(
-          [&](int i, int octet) { subtract_minima(sums[i] + 4 * octet, units[i], slices, group, octet); });
+          [&](int i, int octet) { subtract_minima(sums[i] + 4 * octet, units[i], x, group, octet); });
   }
 #pragma unroll
   for (int group = 0; group < GROUPS; group += PARTS<Unit> * SHARING<Unit>)
-    for_each_mma([&](int i, int octet) { add_groups(sums[i] + 4 * octet, units[i], slices, group, octet); });
+    for_each_mma([&](int i, int octet) { add_groups(sums[i] + 4 * octet, units[i], x, group, octet); });
 }
 
 // Asks L2 for a unit that this warp will read soon.

@@ -32,7 +32,7 @@ inline void multiply_part(const Matmul& m, const Part& part, u8* memory) {
         fetch(turn + 1);
         for (Unit unit : units) prefetch_unit<Unit>(unit.data + Unit::BYTES);
       }
-      multiply(sums, units, Slices{buffer(turn)});
+      multiply(sums, units, Operand<Unit>{{buffer(turn)}});
       for (Unit& unit : units) unit.data += Unit::BYTES;
     }
     schedule.finish(sums[0], piece, 2 * warp);
