@@ -1,5 +1,6 @@
 """Every backend test runs on the CPU and, where there is one, on the GPU, in memory that starts as NaN."""
 
+import signal
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,11 @@ def pytest_addoption(parser):
         "--gpu-as", choices=KNOWN_DEVICES, help="run the GPU under this lesser card's description"
     )
     parser.addoption("--no-poison", action="store_true", help="leave new memory unwritten, for initcheck")
+
+
+def pytest_configure():
+    """A suite run in the background ignores Ctrl-C, as would its children, and tests would wait for ever."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def open_gpu(config, **changes):

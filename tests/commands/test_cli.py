@@ -103,10 +103,7 @@ def start(*words, **streams):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize("code", [130, 141], ids=["Ctrl-C", "closed pipe"])
-def test_it_ends_quietly(code, request):
-    # A suite run in the background ignores Ctrl-C, and its children would too.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_it_ends_quietly(code):
     with start("run", "-m", "random:llama-tiny:Q8_0", "-p", "a", "--ignore-eos") as process:
         assert process.stdout.read(1)
         if code == 130:
