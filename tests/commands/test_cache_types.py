@@ -14,9 +14,9 @@ COMMANDS = {"run": ("-p", "hi", "-n", 2), "bench": ("-p", 4, "-n", 2, "-r", 1)}
 def test_the_flags_reach_the_cache(puna, tiny, monkeypatch, command, flags, types):
     recorded, attend = set(), CpuRecorder.attend
 
-    def watch(recorder, out, qkv, attention, cache):
+    def watch(recorder, out, qkv, attention, *rest):
         recorded.add((attention.key_type.name, attention.value_type.name))
-        attend(recorder, out, qkv, attention, cache)
+        attend(recorder, out, qkv, attention, *rest)
 
     monkeypatch.setattr(CpuRecorder, "attend", watch)
     assert puna(command, "-m", tiny, *COMMANDS[command], *flags).code == 0
