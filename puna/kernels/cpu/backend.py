@@ -9,14 +9,14 @@ from puna.kernels.cpu import host, weights
 from puna.kernels.cpu.compiler import Argument, Compiler, host_features
 from puna.kernels.cpu.isa import choose_isa
 from puna.kernels.cpu.limits import measure_limits
-from puna.kernels.cpu.memory import Allocator, Bytes, release_file_pages, spaced
+from puna.kernels.cpu.memory import Allocator, release_file_pages, spaced
 from puna.kernels.cpu.pool import Call, Pool, Program
 from puna.kernels.cpu.readers import as_held
 from puna.kernels.cpu.recorder import CpuRecorder
 from puna.kernels.cpu.sampling import Drawn, draw_token
 from puna.kernels.cpu.weights import Matrix, Part
 from puna.kernels.draws import Draw
-from puna.kernels.formats import Tensor
+from puna.kernels.formats import Bytes, Tensor
 from puna.kernels.limits import Limits
 from puna.kernels.operands import Floats, Rows
 from puna.kernels.rounding import ceil_div, power_of_two

@@ -15,9 +15,9 @@ from puna.kernels.cpu.elementary import exp
 from puna.kernels.cpu.isa import Isa
 from puna.kernels.cpu.matmul import RUN_WORDS
 from puna.kernels.cpu.matmul_plan import Arguments, Count, Planner, Stages, over_parts
-from puna.kernels.cpu.memory import Bytes
 from puna.kernels.cpu.pool import Call
 from puna.kernels.cpu.weights import Matrix, Part, gather
+from puna.kernels.formats import Bytes
 from puna.kernels.operands import Epilogue, Experts, Norm, Rows
 from puna.kernels.rounding import ceil_div
 

@@ -11,10 +11,10 @@ from puna.kernels.cpu import matmul, tiles
 from puna.kernels.cpu.activations import TOKENS_PER_ITEM, Form, prepare
 from puna.kernels.cpu.compiler import Argument, Compiler
 from puna.kernels.cpu.matmul import Finish
-from puna.kernels.cpu.memory import Bytes
 from puna.kernels.cpu.pool import Call
 from puna.kernels.cpu.tiles import Tile
 from puna.kernels.cpu.weights import Matrix, Part
+from puna.kernels.formats import Bytes
 from puna.kernels.operands import Activation, Epilogue, Norm, Rows
 from puna.kernels.rounding import ceil_div
 

@@ -5,13 +5,11 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from puna.errors import OutOfMemoryError
 from puna.kernels.cpu.host import available_bytes
+from puna.kernels.formats import Bytes
 from puna.kernels.rounding import round_up
-
-Bytes = NDArray[np.uint8]
 
 LINE_BYTES = 64
 _HUGE_PAGE_BYTES = 2 << 20

@@ -15,10 +15,11 @@ from puna.kernels.cpu.blend import Recipe, blend
 from puna.kernels.cpu.compiler import Argument, Compiler, Emitter
 from puna.kernels.cpu.experts import Routing, consult
 from puna.kernels.cpu.matmul_plan import Arguments, Count, Planner, Stages
-from puna.kernels.cpu.memory import Allocator, Bytes
+from puna.kernels.cpu.memory import Allocator
 from puna.kernels.cpu.pool import Call, Pool, Program
 from puna.kernels.cpu.weights import Matrix, gather, look_up
 from puna.kernels.draws import Sampled
+from puna.kernels.formats import Bytes
 from puna.kernels.operands import PLAIN, Attention, DeltaNet, Epilogue, Experts, Gate, Norm, Rows
 from puna.kernels.rounding import ceil_div
 from puna.kernels.step import Span, StepLayout, StepShape, pack

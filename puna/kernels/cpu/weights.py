@@ -24,9 +24,8 @@ from puna.kernels.cpu.builder import (
     Value,
 )
 from puna.kernels.cpu.isa import Isa
-from puna.kernels.cpu.memory import Bytes
 from puna.kernels.cpu.readers import bit_order, read
-from puna.kernels.formats import Format
+from puna.kernels.formats import Bytes, Format
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 // A thread block copies the bytes of TILE weights to shared memory, and lays their headers end to end as the
 // formats' structs expect. Each thread then writes 16 bytes at a time. Memory is the limit.
 // Defines: BLOCK, UNIT, FILE_WEIGHTS, FILE_BYTES, CODE_ZERO, TARGET, TILE and THREADS.
+#include "bf16.cuh"
 #include "unit.cuh"
 
 constexpr int TILE_BYTES = TILE / FILE_WEIGHTS * FILE_BYTES, PER_THREAD = same_type<TARGET, F32> ? 4 : 8;
@@ -27,12 +28,7 @@ inline float4 four_values(const u8* blocks, const u8* headers, u32 column, Scale
 }
 
 inline uint2 narrowed(float4 v) {
-  if constexpr (same_type<TARGET, F16> || ARCH >= 80) return pack_halves<same_type<TARGET, BF16>>(v);
-  const auto brain = [](float x) {
-    const u32 bits = __float_as_uint(x);
-    return x == x ? bits + 0x7fff + (bits >> 16 & 1) >> 16 : 0x7fff;
-  };
-  return {brain(v.x) | brain(v.y) << 16, brain(v.z) | brain(v.w) << 16};
+  return same_type<TARGET, F16> ? pack_halves(v) : uint2{pack_bf16(v.x, v.y), pack_bf16(v.z, v.w)};
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void dequantize(uint4* out, const u8* data, int blocks) {

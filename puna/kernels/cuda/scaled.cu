@@ -4,6 +4,7 @@
 // thread in flight. A vector never crosses the edge of a block or of a group.
 //
 // Defines: FLOAT, the type of the matrix; VECTOR; LOADS, the vectors of a thread; and those of each part.
+#include "bf16.cuh"
 #include "formats.cuh"
 
 template <class Float>
@@ -19,11 +20,7 @@ struct Stored<F32> {
 template <>
 struct Stored<BF16> {
   using Bits = u16;
-  static u16 of(float x) {
-    if constexpr (ARCH >= 80) return pack_halves<true>(x, 0);
-    const u32 bits = __float_as_uint(x);
-    return x == x ? bits + 0x7fff + (bits >> 16 & 1) >> 16 : 0x7fc0;
-  }
+  static u16 of(float x) { return pack_bf16(x, 0); }
 };
 using Bits = Stored<FLOAT>::Bits;
 

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from puna.kernels.cpu.memory import Bytes, spaced
+from puna.kernels.cpu.memory import spaced
 from puna.kernels.cpu.weights import Part
 from puna.kernels.cuda.device import Kernel, Program
 from puna.kernels.cuda.gpu import Array, Gpu, Launch
 from puna.kernels.cuda.matrix import DeviceMatrix, arrange, piece_rows, repacking
 from puna.kernels.cuda.units import units_shape
 from puna.kernels.cuda.uploader import PIECE_BYTES
-from puna.kernels.formats import Format, Tensor
+from puna.kernels.formats import Bytes, Format, Tensor
 from puna.kernels.operands import Rows
 from puna.kernels.rounding import ceil_div, round_up
 from puna.kernels.split.link import RING_BYTES, Hosted
