@@ -18,7 +18,7 @@ class Costs(NamedTuple):
     """As shares of a step of one token. They are constants, since timing would make runs unrepeatable."""
 
     guessing: float
-    """Of having any guesses: the step cannot run ahead, and attends as a prompt does."""
+    """Of having any guesses: the step cannot run ahead, and takes the kernels for several tokens."""
     token: float
     step_tokens: int
     """A larger step is much dearer."""
