@@ -25,13 +25,13 @@ from puna.kernels.formats import FORMATS
 from puna.kernels.formats.cache import CACHE_TYPES
 from puna.kernels.scoring import distribution_type
 from puna.models.architectures import describe, outline
-from puna.models.checkpoint import read_checkpoint
+from puna.models.checkpoints.reader import read_checkpoint
+from puna.models.conversion.gguf_header import header, padding
+from puna.models.conversion.imatrix import read_imatrix
+from puna.models.conversion.to_folder import write_folder
 from puna.models.gguf_file import read_gguf
-from puna.models.gguf_header import header, padding
-from puna.models.imatrix import read_imatrix
 from puna.models.lora import adapted
 from puna.models.rearranging import of_floats
-from puna.models.scaled_conversion import write_folder
 from puna.models.tokenizer import Tokenizer
 from tests.models.checkpoints import CONFIGS, VOCABULARY, WIDTH, write_case
 from tests.models.files import PROSE, sentencepiece_tokenizer

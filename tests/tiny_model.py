@@ -10,7 +10,7 @@ from puna.engine.model import Model
 from puna.engine.runner import Runner
 from puna.kernels.formats import FORMATS, Tensor
 from puna.models.architectures import describe
-from puna.models.conversion import convert
+from puna.models.conversion.to_gguf import convert
 from puna.models.loader import load_decoder
 from puna.models.random_weights import Shape, shape_metadata
 from puna.models.source import ModelSource

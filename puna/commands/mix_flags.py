@@ -10,7 +10,7 @@ from puna.errors import PunaError
 
 if TYPE_CHECKING:
     from puna.kernels.formats import Format
-    from puna.models.mixes import Recipe
+    from puna.models.conversion.mixes import Recipe
     from puna.models.source import ModelSource
 
 
@@ -29,8 +29,8 @@ class MixFlags:
     leave_output: Annotated[bool, flag("--leave-output-tensor", "Keep the output matrix's format.")] = False
 
     def recipe(self, source: "ModelSource", type_name: str, requantize: bool) -> "Recipe":
-        from puna.models.imatrix import read_imatrix
-        from puna.models.mixes import Recipe, output_name
+        from puna.models.conversion.imatrix import read_imatrix
+        from puna.models.conversion.mixes import Recipe, output_name
 
         output = re.compile(f"^{re.escape(output_name(source))}$")
         overrides = [(re.compile("token_embd"), _format(self.embedding))] if self.embedding else []

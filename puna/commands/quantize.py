@@ -48,9 +48,10 @@ def quantize(
       puna quantize --imatrix imatrix.gguf --tensor-type ffn_down=Q6_K model-F16.gguf small.gguf IQ4_XS
     """
     from puna.engine.devices import gpu_index, open_backend
-    from puna.models.conversion import Conversion, array_module
+    from puna.kernels.quantizing.arrays import array_module
+    from puna.models.conversion.mixes import SCALED_TYPES, check_type
+    from puna.models.conversion.to_gguf import Conversion
     from puna.models.locate import open_original
-    from puna.models.mixes import SCALED_TYPES, check_type
 
     type_name, gpu, count = check_type(type_name), gpu_index(device), threads if threads > 0 else None
 
@@ -60,7 +61,7 @@ def quantize(
         return None if backend.name == "CPU" else gpu
 
     if type_name in SCALED_TYPES:
-        from puna.models.scaled_conversion import check_folder, write_folder
+        from puna.models.conversion.to_folder import check_folder, write_folder
 
         if mix != MixFlags():
             raise PunaError(

@@ -231,7 +231,7 @@ def load(
         on_failure.callback(backend.close)
         tokenizer.result()  # a fault in it is reported before any weight is read
         if quantize:
-            from puna.models.conversion import quantized
+            from puna.models.conversion.at_load import quantized
 
             gpu = None if backend.name == "CPU" else gpu_index(device)
             source = quantized(source, quantize, gpu, threads, notify)

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from puna.models.safetensors_file import read_stored
+from puna.models.checkpoints.safetensors_file import read_stored
 from puna.models.source import ModelSource
 
 _RUNS, _RUN_BYTES = 16, 512

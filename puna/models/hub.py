@@ -10,8 +10,8 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from puna.errors import PunaError
+from puna.models.checkpoints.safetensors_file import INDEX, WEIGHTS, weight_names
 from puna.models.gguf_file import shard_names
-from puna.models.safetensors_file import INDEX, WEIGHTS, weight_names
 from puna.storage import cache_directory, replacing
 
 REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
@@ -81,7 +81,7 @@ def choose_files(repo: str, tag: str | None, offered: Sequence[str]) -> list[str
 
     weights = WEIGHTS if WEIGHTS in offered else INDEX
     if {"config.json", weights} <= set(offered):
-        from puna.models.mixes import FILE_TYPES
+        from puna.models.conversion.mixes import FILE_TYPES
 
         if not tag or tag.upper() in FILE_TYPES:
             wanted = _SETTINGS + (() if "tokenizer.json" in offered else _SENTENCEPIECE)
@@ -117,7 +117,7 @@ def _download(repo: str, names: list[str], progress: bool, revision: str | None 
             snapshot = path.parents[name.count("/")]
             revision = snapshot.name
             if name == "config.json":  # before gigabytes are fetched in vain
-                from puna.models.checkpoint import read_config
+                from puna.models.checkpoints.reader import read_config
 
                 read_config(snapshot)
     return snapshot

@@ -23,10 +23,10 @@ def open_model(
     if not path.is_dir():
         return read_gguf(path)
 
-    from puna.models.scaled_checkpoint import is_scaled
+    from puna.models.checkpoints.scaled import is_scaled
 
     if not tag and is_scaled(path):  # GGUF has no type for FP8, INT8 or HQQ
-        from puna.models.checkpoint import read_checkpoint
+        from puna.models.checkpoints.reader import read_checkpoint
 
         return read_checkpoint(path, name)
     return read_gguf(_converted(path, name, tag, progress))
@@ -34,7 +34,7 @@ def open_model(
 
 def open_original(model: str, *, offline: bool = False, progress: bool = True) -> ModelSource:
     """A path or, if there is no such file, a repository. A checkpoint is read as it is."""
-    from puna.models.checkpoint import read_checkpoint
+    from puna.models.checkpoints.reader import read_checkpoint
     from puna.models.hub import REPO
 
     owner = model.partition("/")[0]
@@ -54,9 +54,9 @@ def open_to_inspect(path: Path | None, repo: str | None, *, offline: bool) -> tu
     if tag:
         return read_gguf(_converted(found, name, tag, progress=True)), None
 
-    from puna.models.checkpoint import read_checkpoint
-    from puna.models.json_file import read_json
-    from puna.models.safetensors_file import read_stored
+    from puna.models.checkpoints.json_file import read_json
+    from puna.models.checkpoints.reader import read_checkpoint
+    from puna.models.checkpoints.safetensors_file import read_stored
 
     try:
         return read_checkpoint(found, name), None
@@ -97,8 +97,8 @@ def _converted(folder: Path, name: str, type_name: str | None, progress: bool) -
         versions / _digest(_CONVERSION_VERSION, stamps) / f"{name}{f'-{type_name}' if type_name else ''}.gguf"
     )
     if not os.path.exists(path):
-        from puna.models.checkpoint import read_checkpoint
-        from puna.models.conversion import convert
+        from puna.models.checkpoints.reader import read_checkpoint
+        from puna.models.conversion.to_gguf import convert
 
         source = read_checkpoint(folder, name)
         try:

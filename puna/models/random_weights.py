@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor, scaled
 from puna.models.architectures import outline, rotary
-from puna.models.mixes import favoured
+from puna.models.conversion.mixes import favoured
 from puna.models.random_shapes import SHAPES, Settings, Shape
 from puna.models.rearranging import of_floats
 from puna.models.source import ModelSource, Value

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from puna.models.checkpoint import read_checkpoint
-from puna.models.conversion import convert
+from puna.models.checkpoints.reader import read_checkpoint
+from puna.models.conversion.to_gguf import convert
 from tests.models.checkpoints import write_case
 
 KEYS = """n_kv_max n_batch n_ubatch flash_attn is_pp_shared n_gpu_layers n_threads n_threads_batch pp tg pl

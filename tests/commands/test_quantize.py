@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from puna.models import conversion
+from puna.models.conversion import to_gguf
 from tests.models.files import random_values, write_checkpoint, write_gguf
 
 NAME = "blk.0.ffn_up.weight"
@@ -111,7 +111,7 @@ def test_refusals_change_nothing(refusal, folder, line, cause):
 def test_an_interruption_leaves_the_old_file(puna, folder, monkeypatch, number):
     (folder / "out.gguf").write_bytes(b"old")
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    monkeypatch.setattr(conversion, "padding", lambda _: signal.raise_signal(number))
+    monkeypatch.setattr(to_gguf, "padding", lambda _: signal.raise_signal(number))
     code, _, notes = puna("quantize", "in.gguf", "out.gguf", "Q8_0")
     assert (code, notes.splitlines()[-1]) == (130, "puna: interrupted, so out.gguf was not written")
     assert {path: path.read_bytes() for path in folder.iterdir()} == before

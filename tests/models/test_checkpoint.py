@@ -6,7 +6,7 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from puna.errors import PunaError
-from puna.models.checkpoint import read_checkpoint
+from puna.models.checkpoints.reader import read_checkpoint
 from puna.models.tokenizer import Tokenizer
 from tests.models import files
 from tests.models.files import checkpoint_tensors, values_of, write_checkpoint, write_safetensors

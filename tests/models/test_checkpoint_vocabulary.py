@@ -6,7 +6,7 @@ import tokenizers
 from tokenizers import AddedToken, normalizers
 
 from puna.errors import PunaError
-from puna.models.checkpoint_vocabulary import vocabulary_metadata
+from puna.models.checkpoints.vocabulary import vocabulary_metadata
 from puna.models.source import Fields
 from puna.models.tokenizer import Tokenizer
 from tests.models.files import PROSE, byte_level_tokenizer, sentencepiece_tokenizer, source_of

@@ -8,9 +8,10 @@ from puna.errors import PunaError
 from puna.kernels.formats import Tensor
 from puna.kernels.quantizing import recoding
 from puna.kernels.quantizing.blocks import quantize
-from puna.models.conversion import Conversion, convert, quantized
+from puna.models.conversion.at_load import quantized
+from puna.models.conversion.mixes import Recipe
+from puna.models.conversion.to_gguf import Conversion, convert
 from puna.models.gguf_file import read_gguf
-from puna.models.mixes import Recipe
 from tests.conftest import open_gpu
 from tests.models.files import random_values, values_of, write_gguf
 

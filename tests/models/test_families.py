@@ -12,8 +12,9 @@ from puna.engine.settings import Sampling
 from puna.errors import PunaError
 from puna.kernels.step import StepShape
 from puna.models.architectures import FAMILIES, describe, outline
-from puna.models.checkpoint import read_checkpoint
-from puna.models.conversion import convert, quantized
+from puna.models.checkpoints.reader import read_checkpoint
+from puna.models.conversion.at_load import quantized
+from puna.models.conversion.to_gguf import convert
 from puna.models.gguf_file import read_gguf
 from puna.models.loader import load_decoder
 from puna.models.rearranging import of_floats, rows_of

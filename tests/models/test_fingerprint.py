@@ -2,9 +2,9 @@ import shutil
 
 import numpy as np
 
+from puna.models.conversion.to_folder import write_folder
 from puna.models.fingerprint import fingerprint
 from puna.models.locate import open_model
-from puna.models.scaled_conversion import write_folder
 from tests.models.checkpoints import write_case
 
 

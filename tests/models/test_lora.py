@@ -6,7 +6,7 @@ import pytest
 
 import puna
 from puna.errors import PunaError
-from puna.models.checkpoint import read_checkpoint
+from puna.models.checkpoints.reader import read_checkpoint
 from puna.models.lora import adapted
 from puna.models.rearranging import of_floats
 from puna.models.source import ModelSource

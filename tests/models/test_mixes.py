@@ -6,7 +6,7 @@ import pytest
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Tensor
-from puna.models.mixes import Recipe, check_type, choose_formats
+from puna.models.conversion.mixes import Recipe, check_type, choose_formats
 from puna.models.source import ModelSource
 
 KINDS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down")

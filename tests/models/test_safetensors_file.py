@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from puna.errors import PunaError
-from puna.models.json_file import MAX_JSON_VALUES
-from puna.models.safetensors_file import INDEX, read_safetensors, read_stored, weight_names
+from puna.models.checkpoints.json_file import MAX_JSON_VALUES
+from puna.models.checkpoints.safetensors_file import INDEX, read_safetensors, read_stored, weight_names
 from tests.models.files import random_values, values_of, write_safetensors
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from puna.errors import PunaError
 from puna.kernels.formats import Tensor
-from puna.models.safetensors_file import DTYPES
-from puna.models.scaled_checkpoint import logical_tensors
+from puna.models.checkpoints.safetensors_file import DTYPES
+from puna.models.checkpoints.scaled import logical_tensors
 from puna.models.source import Fields
 from tests.kernels.oracle import nmse, weights
 from tests.kernels.test_scaled import random_hqq, spread

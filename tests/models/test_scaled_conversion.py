@@ -10,15 +10,15 @@ import pytest
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS
-from puna.models import scaled_loading
-from puna.models.checkpoint import read_checkpoint
-from puna.models.json_file import read_fields, read_json
-from puna.models.mixes import SCALED_TYPES
+from puna.models.checkpoints.json_file import read_fields, read_json
+from puna.models.checkpoints.reader import read_checkpoint
+from puna.models.checkpoints.safetensors_file import read_safetensors
+from puna.models.checkpoints.scaled import logical_tensors
+from puna.models.conversion import at_load
+from puna.models.conversion.at_load import quantize_source
+from puna.models.conversion.mixes import SCALED_TYPES
+from puna.models.conversion.to_folder import write_folder
 from puna.models.rearranging import computed
-from puna.models.safetensors_file import read_safetensors
-from puna.models.scaled_checkpoint import logical_tensors
-from puna.models.scaled_conversion import write_folder
-from puna.models.scaled_loading import quantize_source
 from puna.models.source import ModelSource
 from puna.models.vectors import floats
 from tests.conftest import open_gpu
@@ -142,7 +142,7 @@ def test_a_small_disk_is_found_first_and_a_dry_run_needs_none(folder, tmp_path, 
 
 @pytest.mark.parametrize("name", SCALED_TYPES)
 def test_quantizing_at_load_takes_any_source(xp, monkeypatch, name):
-    monkeypatch.setattr(scaled_loading, "_BAND_WEIGHTS", 1)
+    monkeypatch.setattr(at_load, "_BAND_WEIGHTS", 1)
     tensors = {
         "blk.0.attn_q.weight": random_tensor("F16", 203, 96),
         "blk.0.ffn_down.weight": random_tensor("Q8_0", 130, 256),

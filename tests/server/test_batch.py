@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from puna import Sampling
-from puna.models.conversion import convert
+from puna.models.conversion.to_gguf import convert
 from puna.models.gguf_file import read_gguf
 from puna.server import batch
 from puna.server.batch_files import Line, open_output

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +21,15 @@ _HOST_BAND, _DEVICE_BAND = 1 << 19, 1 << 25
 """Elements. The processor's cache holds the first, and the second keeps a GPU busy."""
 _MOST_THREADS = 8
 """Python's lock is held between NumPy's calls, so more would mostly wait for it."""
+
+
+def array_module(gpu: int | None) -> ModuleType:
+    """NumPy, or CuPy with that GPU made the current one."""
+    if gpu is None:
+        return np
+    cupy = import_module("cupy")
+    cupy.cuda.Device(gpu).use()
+    return cupy
 
 
 def module_of(x: Array) -> ModuleType:

@@ -20,12 +20,12 @@ from puna.kernels.formats.scaled import LEAST_BLOCK
 from puna.kernels.quantizing.arrays import STORAGE, Array, for_each_band, narrowed, widened
 from puna.kernels.quantizing.hqq import Hqq, dequantize_hqq
 from puna.kernels.quantizing.scaling import dequantize_scaled
-from puna.models.json_file import read_fields
-from puna.models.progress import progress_bar
+from puna.models.checkpoints.json_file import read_fields
+from puna.models.checkpoints.safetensors_file import WEIGHTS, Entry, read_stored, write_safetensors
+from puna.models.checkpoints.scaled import logical_tensors, quantization
+from puna.models.conversion.progress import progress_bar
+from puna.models.conversion.scaled_recipe import NOT_TEXT, ScaledRecipe
 from puna.models.rearranging import rows_of
-from puna.models.safetensors_file import WEIGHTS, Entry, read_stored, write_safetensors
-from puna.models.scaled_checkpoint import logical_tensors, quantization
-from puna.models.scaled_recipe import NOT_TEXT, ScaledRecipe
 from puna.models.source import Fields
 from puna.models.vectors import float_bands
 from puna.storage import check_parent, writing

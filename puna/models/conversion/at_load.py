@@ -1,18 +1,21 @@
-"""Quantizes a model to FP8, INT8 or HQQ as it is loaded."""
+"""Quantizes a model as it is loaded, a tensor at a time."""
 
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 
 import numpy as np
 
 from puna.kernels.formats import FORMATS, Bytes, Tensor
 from puna.kernels.formats.scaled import fitted
-from puna.kernels.quantizing.arrays import Array, on_host
+from puna.kernels.quantizing.arrays import Array, array_module, on_host
 from puna.kernels.quantizing.assembly import hqq_tensor, scaled_tensor
 from puna.kernels.quantizing.hqq import Hqq
-from puna.models.scaled_recipe import ScaledRecipe
+from puna.models.conversion.mixes import SCALED_TYPES, Recipe, check_type
+from puna.models.conversion.scaled_recipe import ScaledRecipe
+from puna.models.conversion.to_gguf import Conversion
 from puna.models.source import ModelSource
 from puna.models.vectors import float_bands
 
@@ -21,6 +24,31 @@ _LARGE = re.compile(
 )
 """The layers' large matrices. Routers and the like keep their type."""
 _BAND_WEIGHTS = 1 << 26
+
+
+def quantized(
+    source: ModelSource,
+    type_name: str,
+    gpu: int | None = None,
+    threads: int | None = None,
+    notify: Callable[[str], None] = lambda _: None,
+) -> ModelSource:
+    """The model in another type. Nothing is computed until a tensor's bytes are read."""
+    if (type_name := check_type(type_name)) in SCALED_TYPES:
+        result = quantize_source(source, type_name, array_module(gpu), threads, notify)
+    else:
+        result = Conversion(source, Recipe(type_name), gpu, threads).result()
+    if gpu is None:
+        return result
+
+    def made(tensor: Tensor) -> Bytes:
+        pool, data = array_module(gpu).get_default_memory_pool(), tensor.data
+        pool.free_all_blocks()  # the model is about to need that memory
+        return data
+
+    return replace(
+        result, tensors={n: Tensor(t.format, t.shape, partial(made, t)) for n, t in result.tensors.items()}
+    )
 
 
 def quantize_source(

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 from math import isfinite, prod
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 
@@ -15,9 +13,9 @@ from puna.kernels.formats import FORMATS, Bytes, Format, Tensor
 from puna.kernels.operands import Floats
 from puna.kernels.quantizing.recoding import Recoded, in_order, joined, pieces
 from puna.kernels.rounding import ceil_div
-from puna.models.gguf_header import header, padding
-from puna.models.mixes import FILE_TYPES, SCALED_TYPES, Recipe, check_type, choose_formats
-from puna.models.progress import progress_bar
+from puna.models.conversion.gguf_header import header, padding
+from puna.models.conversion.mixes import FILE_TYPES, Recipe, check_type, choose_formats
+from puna.models.conversion.progress import progress_bar
 from puna.models.source import ModelSource
 from puna.models.vectors import decode
 from puna.storage import replacing, writing
@@ -118,39 +116,3 @@ class Conversion:
 def convert(source: ModelSource, path: Path, type_name: str | None, *, progress: bool = False) -> None:
     """Write `source` to `path` on the CPU. With no type, its matrices keep their formats."""
     Conversion(source, Recipe(check_type(type_name)) if type_name else None).write(path, progress)
-
-
-def quantized(
-    source: ModelSource,
-    type_name: str,
-    gpu: int | None = None,
-    threads: int | None = None,
-    notify: Callable[[str], None] = lambda _: None,
-) -> ModelSource:
-    """The model in another type. Nothing is computed until a tensor's bytes are read."""
-    if (type_name := check_type(type_name)) in SCALED_TYPES:
-        from puna.models.scaled_loading import quantize_source
-
-        result = quantize_source(source, type_name, array_module(gpu), threads, notify)
-    else:
-        result = Conversion(source, Recipe(type_name), gpu, threads).result()
-    if gpu is None:
-        return result
-
-    def made(tensor: Tensor) -> Bytes:
-        pool, data = array_module(gpu).get_default_memory_pool(), tensor.data
-        pool.free_all_blocks()  # the model is about to need that memory
-        return data
-
-    return replace(
-        result, tensors={n: Tensor(t.format, t.shape, partial(made, t)) for n, t in result.tensors.items()}
-    )
-
-
-def array_module(gpu: int | None) -> ModuleType:
-    """NumPy, or CuPy with that GPU made the current one."""
-    if gpu is None:
-        return np
-    cupy = import_module("cupy")
-    cupy.cuda.Device(gpu).use()
-    return cupy

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
+from puna.models.checkpoints.json_file import parse_object, read_json
 from puna.models.gguf_file import MAX_HEADER_BYTES
-from puna.models.json_file import parse_object, read_json
 from puna.models.mapped import incomplete, map_file
 
 WEIGHTS = "model.safetensors"

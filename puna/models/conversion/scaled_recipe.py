@@ -10,8 +10,8 @@ from puna.kernels.formats import FORMATS
 from puna.kernels.quantizing.arrays import Array, on_host
 from puna.kernels.quantizing.hqq import Hqq, layout, quantize_hqq
 from puna.kernels.quantizing.scaling import Scaled, quantize_dynamic, quantize_fp8
-from puna.models.safetensors_file import Entry
-from puna.models.scaled_checkpoint import HQQ_PACKINGS
+from puna.models.checkpoints.safetensors_file import Entry
+from puna.models.checkpoints.scaled import HQQ_PACKINGS
 
 NOT_TEXT = r".*(vis|audio|mtp|multi_modal)"
 """Matches the start of a name in a tower for images or sound, or in a head that drafts tokens."""

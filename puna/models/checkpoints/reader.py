@@ -11,11 +11,11 @@ from puna.kernels.operands import Attention
 from puna.models.architectures import FAMILIES, Architecture, check_tensors, outline
 from puna.models.architectures.config import start_draft
 from puna.models.architectures.family import Draft, Family
-from puna.models.checkpoint_vocabulary import vocabulary_metadata
-from puna.models.json_file import read_fields
+from puna.models.checkpoints.json_file import read_fields
+from puna.models.checkpoints.safetensors_file import read_stored
+from puna.models.checkpoints.scaled import logical_tensors, quantization
+from puna.models.checkpoints.vocabulary import vocabulary_metadata
 from puna.models.rearranging import paired, reordered, stacked
-from puna.models.safetensors_file import read_stored
-from puna.models.scaled_checkpoint import logical_tensors, quantization
 from puna.models.source import Fields, ModelSource, Value
 
 _BY_MODEL_TYPE = {model_type: family for family in FAMILIES.values() for model_type in family.model_types}

@@ -10,10 +10,10 @@ import numpy as np
 import tokenizers
 
 from puna.errors import PunaError
-from puna.models.json_file import read_fields, read_json
+from puna.models.checkpoints.json_file import read_fields, read_json
+from puna.models.checkpoints.sentencepiece_file import read_sentencepiece
 from puna.models.merging import SPACE
 from puna.models.pretokenizers import PRETOKENIZERS
-from puna.models.sentencepiece_file import read_sentencepiece
 from puna.models.source import Fields, ModelSource, Value
 from puna.models.tokenizer import END_SPELLINGS, GEMMA_MARKS, Kind, Tokenizer, check_text
 from puna.text_file import read_text

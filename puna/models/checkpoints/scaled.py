@@ -13,7 +13,7 @@ from puna.kernels.quantizing.arrays import STORAGE, Array
 from puna.kernels.quantizing.assembly import hqq_tensor, scaled_tensor
 from puna.kernels.quantizing.hqq import Hqq, checked_layout, layout
 from puna.kernels.rounding import ceil_div
-from puna.models.json_file import read_fields
+from puna.models.checkpoints.json_file import read_fields
 from puna.models.source import Fields
 
 HQQ_PACKINGS = {8: "8bit_u8", 4: "4bit_u8", 3: "3bit_32", 2: "2bit_u8", 1: "1bit_u8"}
