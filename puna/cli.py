@@ -72,6 +72,8 @@ def _puna(
 def program() -> int:
     """`main`, in a process of its own. Little of what it makes is garbage, so collecting is put off."""
     gc.set_threshold(50_000)
+    # NumPy's BLAS, which puna does not use, would start a thread a core that spins through the start-up.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         return main()
     finally:
