@@ -1,7 +1,7 @@
 """A model's metadata and tensors under their GGUF names, whatever files they came from."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from puna.errors import PunaError
 from puna.kernels.formats import Tensor
+from puna.models.strings import Strings
 
-Value = bool | int | float | str | list[str] | np.generic | NDArray[Any]
+Value = bool | int | float | str | list[str] | Strings | np.generic | NDArray[Any]
 """Numbers read from a file are NumPy's, so that they can be written again with the same width."""
 
 _F32_MAX = float(np.finfo(np.float32).max)
@@ -78,9 +79,9 @@ class Fields:
             raise self._misfit(key, "text", value)
         return value
 
-    def texts(self, key: str) -> list[str]:
+    def texts(self, key: str) -> Sequence[str]:
         value = self._get(key, None)
-        if not isinstance(value, list):
+        if not isinstance(value, list | Strings):
             raise self._misfit(key, "a list of strings", value)
         return value
 
@@ -109,7 +110,7 @@ class Fields:
         return value.item() if isinstance(value, np.generic) else value
 
     def _misfit(self, key: str, expected: str, value: object) -> PunaError:
-        shown = value.tolist() if isinstance(value, np.ndarray) else value
+        shown = value.tolist() if isinstance(value, np.ndarray | Strings) else value
         return self.error(f"{self.prefix}{key} should be {expected}, not {reprlib.repr(shown)}")
 
 
