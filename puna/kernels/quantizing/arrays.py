@@ -17,8 +17,11 @@ Array = Any
 STORAGE = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
 _NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint16": "BF16"}
-_HOST_BAND, _DEVICE_BAND = 1 << 19, 1 << 25
-"""Elements. The processor's cache holds the first, and the second keeps a GPU busy."""
+_HOST_BAND, _DEVICE_BAND = 500_000, 1 << 25
+"""Elements. The processor's cache holds the first, and the second keeps a GPU busy.
+
+A power of two for the first would put each row of a transposed band in the same sets of the cache.
+"""
 _MOST_THREADS = 8
 """Python's lock is held between NumPy's calls, so more would mostly wait for it."""
 

@@ -29,6 +29,10 @@ SLABS = {8: 1, 4: 2, 3: 10, 2: 4, 1: 8}
 
 # The optimizer lowers the error's _NORM-norm, by turns of shrinking the error and refitting the zero.
 _NORM, _FIRST_BETA, _BETA_GROWTH, _ROUNDS = 0.7, 10.0, 1.01, 20
+_KNEES = [(_FIRST_BETA * _BETA_GROWTH**turn) ** (1 / (_NORM - 2)) for turn in range(_ROUNDS)]
+"""For each round. Shrinking leaves nothing of an error below it, as most are. What it leaves is set aside."""
+_SETTLED = 1e-4
+"""A zero that moves by less, in steps of a code, has found its place."""
 _LEAST_SCALE, _LARGEST_ZERO = 5e-5, 32768
 """So that both fit an f16."""
 
@@ -83,7 +87,7 @@ def quantize_hqq(
 
     def fill(band: slice) -> None:
         columns = widened(xp.ascontiguousarray(groups[band].T))  # NumPy is slow to reduce short rows
-        chosen, scale[band], zero[band] = _fit(columns, 2**bits - 1, name, _ROUNDS * optimize)
+        chosen, scale[band], zero[band] = _fit(columns, 2**bits - 1, name, optimize)
         group_codes[band] = chosen.T
 
     for_each_band(groups, fill, threads)
@@ -137,31 +141,41 @@ def unpack(matrix: Hqq, start: int, stop: int) -> Array:
     return codes
 
 
-def _fit(x: Array, top: int, name: str, rounds: int) -> tuple[Array, Array, Array]:
-    """Codes up to `top`, a scale and a zero for each column. Each keeps the best zero of any round."""
+def _fit(x: Array, top: int, name: str, optimize: bool) -> tuple[Array, Array, Array]:
+    """Codes up to `top`, a scale and a zero for each column."""
     xp, low = module_of(x), x.min(axis=0)
     least = xp.maximum(abs(low) / _LARGEST_ZERO, _LEAST_SCALE)
     stored_scale = narrowed(xp.maximum((x.max(axis=0) - low) / top, least), name)
     scale = widened(stored_scale)
-    steps, codes, errors = x / scale, xp.empty_like(x), xp.empty_like(x)
+    steps, zero = x / scale, -low / scale
+    stored_zero = narrowed(_best_zero(steps, scale, zero, top) if optimize else zero, name)
+    return _nearest_codes(steps + widened(stored_zero), top), stored_scale, stored_zero
 
-    def measure(zero: Array) -> None:
-        xp.add(steps, zero, out=errors)
-        xp.rint(errors, out=codes).clip(0, top, out=codes)
-        xp.subtract(errors, codes, out=errors)
 
-    best = zero = -low / scale
-    least_error = xp.full_like(zero, np.inf)
-    for turn in range(rounds):
-        measure(zero)
-        sizes = xp.abs(errors, out=codes)
+def _best_zero(steps: Array, scale: Array, zero: Array, top: int) -> Array:
+    """Of any round, for each column. A column drops out once its zero has settled, as most soon do."""
+    xp = module_of(steps)
+    best, least_error, columns = zero.copy(), xp.full_like(zero, np.inf), xp.arange(len(zero))
+    for knee in _KNEES:
+        errors = steps + zero
+        errors -= _nearest_codes(errors, top)
+        sizes = abs(errors)
         error = sizes.sum(axis=0)
-        best, least_error = xp.where(error < least_error, zero, best), xp.minimum(error, least_error)
-        # Shrinking leaves nothing of an error below `knee`, and most are. What it leaves is set aside.
-        knee = (_FIRST_BETA * _BETA_GROWTH**turn) ** (1 / (_NORM - 2)) / scale
-        if len(wide := xp.flatnonzero(sizes.max(axis=0) > knee)):
-            errors[:, wide] *= xp.maximum(sizes[:, wide] / knee[wide], 1) ** np.float32(_NORM - 2)
-        zero = zero - errors.sum(axis=0) / len(x)
-    stored_zero = narrowed(best, name)
-    measure(widened(stored_zero))
-    return codes, stored_scale, stored_zero
+        best[columns] = xp.where(error < least_error, zero, best[columns])
+        least_error = xp.minimum(error, least_error)
+        # A column that will ever be shrunk does not settle, since the knee keeps moving.
+        shrinks = sizes.max(axis=0) > _KNEES[-1] / scale
+        if len(wide := xp.flatnonzero(shrinks)):
+            kept = xp.maximum(sizes.take(wide, axis=1) / (knee / scale[wide]), 1) ** np.float32(_NORM - 2)
+            errors[:, wide] = errors.take(wide, axis=1) * kept
+        shift = errors.sum(axis=0) / len(steps)
+        if not len(moving := xp.flatnonzero(shrinks | (abs(shift) > _SETTLED))):
+            break
+        steps, zero = steps.take(moving, axis=1), (zero - shift)[moving]
+        scale, least_error, columns = scale[moving], least_error[moving], columns[moving]
+    return best
+
+
+def _nearest_codes(steps: Array, top: int) -> Array:
+    codes = module_of(steps).rint(steps)
+    return codes.clip(0, top, out=codes)
