@@ -22,7 +22,6 @@ from puna.commands.sampling_flags import AnswerFlags, SamplingFlags
 from puna.errors import PunaError
 
 if TYPE_CHECKING:
-    from puna.models.source import ModelSource
     from puna.server.batch_files import Output
     from puna.server.responder import Responder
 
@@ -49,6 +48,7 @@ def batch(
       puna batch -m model.gguf questions.jsonl answers.jsonl
       puna batch -m model.gguf questions.jsonl answers.jsonl -n 256 --temp 0 --ray
     """
+    from puna.models.fingerprint import fingerprint, sampled_fingerprint
     from puna.server.batch import answer_lines
     from puna.server.batch_files import open_output, read_lines
 
@@ -60,9 +60,9 @@ def batch(
             total = sum(1 for _ in read_lines(file))
             file.seek(0)
         source = setup.open()
-        settings = _fingerprint(setup, source)
+        settings = _settings_key(setup, fingerprint(source))
         output = stack.enter_context(open_output(results, file))
-        lines = output.resume(read_lines(file), settings)
+        lines = output.resume(read_lines(file), settings, _settings_key(setup, sampled_fingerprint(source)))
         if output.records:
             terminal.note(f"{results} has {output.records:,} records already")
         if output.records != total:
@@ -104,20 +104,20 @@ def _anywhere(flags: Any) -> Any:
 
 
 def _on_worker(setup: Setup, settings: str, cores: int) -> "Responder":
+    from puna.models.fingerprint import fingerprint
+
     source = setup.open()
-    if _fingerprint(setup, source) != settings:
+    if _settings_key(setup, fingerprint(source)) != settings:
         raise PunaError(f"{source.path} is not the same model as on the machine that started the job")
     threads = setup.load.threads if setup.load.threads > 0 else cores
     return replace(setup, load=replace(setup.load, threads=threads)).responder(source)
 
 
-def _fingerprint(setup: Setup, source: "ModelSource") -> str:
+def _settings_key(setup: Setup, model: str) -> str:
     """Of all that shapes the answers, but not of where the model's file is or what it runs on."""
-    from puna.models.fingerprint import fingerprint
-
     defaults = setup.defaults
     given = vars(defaults.sampling) | vars(defaults) | {name: getattr(setup.load, name) for name in _SHAPING}
-    given |= {"model": fingerprint(source), "name": None, "sampling": None}
+    given |= {"model": model, "name": None, "sampling": None}
     digest = hashlib.sha256(ascii(sorted(item for item in given.items() if item[1] is not None)).encode())
     for path, scale in setup.load.adapters:
         with open(path, "rb") as adapter:

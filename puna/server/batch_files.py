@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 from filelock import lock_descriptor
 
 from puna.errors import PunaError
+from puna.server.replies import to_json
 from puna.server.requests import MAX_BYTES
 from puna.text_file import check_start
 
@@ -43,7 +44,7 @@ def read_lines(file: BinaryIO, first: int = 1) -> Iterator[Line]:
 
 
 def record(settings: str, line: Line, fields: dict[str, Any]) -> bytes:
-    text = _BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(fields, ensure_ascii=False))
+    text = _BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", to_json(fields, ensure_ascii=False))
     return _head(settings, line) + text[1:].encode(errors="backslashreplace") + b"\n"
 
 
@@ -61,13 +62,13 @@ class Output:
         self.tokens = 0
         """In prompts and answers."""
 
-    def resume(self, lines: Iterator[Line], settings: str) -> Iterator[Line]:
-        """Those of `lines` that have no record yet."""
+    def resume(self, lines: Iterator[Line], *settings: str) -> Iterator[Line]:
+        """Those of `lines` that have no record yet. A record may have any of the `settings` in its key."""
         file, line = self._file, next(lines, None)
         file.seek(0)
         while start := file.readline(256):
-            head = _head(settings, line) if line else b"\n"
-            if not head.startswith(start[: len(head)]) or not line:
+            heads = [_head(key, line) for key in settings] if line else []
+            if not any(head.startswith(start[: len(head)]) for head in heads):
                 raise PunaError(f"{file.name} {self._mismatch(start, settings)}; name a new output file")
             text = start if start.endswith(b"\n") else start + file.readline()
             if not text.endswith(b"\n"):  # a kill cut it short
@@ -87,7 +88,8 @@ class Output:
         self._file.flush()
 
     def _count(self, text: bytes) -> None:
-        fields = json.loads(text)
+        # Log-probabilities would take several times their text's memory.
+        fields = json.loads(text, object_hook=lambda value: None if "logprob" in value else value)
         if "error" in fields:
             self.errors += 1
             self.first_error = self.first_error or f"line {fields['line']}: {fields['error']['message']}"
@@ -95,10 +97,10 @@ class Output:
             self.tokens += fields["usage"]["total_tokens"]
         self.records += 1
 
-    def _mismatch(self, start: bytes, settings: str) -> str:
+    def _mismatch(self, start: bytes, settings: Sequence[str]) -> str:
         if not (match := _HEAD.match(start)):
             return f"has something other than a record of `puna batch` in line {self.records + 1}"
-        if match[2].decode() != settings:
+        if match[2].decode() not in settings:
             return "was written with another model or other settings"
         return f"answers another input, or this one has changed at or before line {int(match[1])}"
 

@@ -1,7 +1,6 @@
 """One completion over HTTP. It speaks ASGI itself, so as to spend little on each token."""
 
 import asyncio
-import json
 import logging
 import secrets
 import time
@@ -15,7 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 from puna.errors import PunaError
 from puna.server.access import Access
 from puna.server.metrics import Metrics
-from puna.server.replies import Json, Reply, describe_error
+from puna.server.replies import Json, Reply, describe_error, to_json
 from puna.server.requests import KINDS, ChatRequest, Request, RequestError, decode, parse
 from puna.server.responder import Responder
 from puna.server.stepper import Stepper
@@ -181,7 +180,7 @@ class _Exchange:
         return status
 
     async def _send_json(self, status: int, value: Json) -> None:
-        body = json.dumps(value).encode()
+        body = to_json(value).encode()
         headers = {"content-type": "application/json", "content-length": str(len(body))}
         await self._begin(status, headers | ({"retry-after": "1"} if status == 503 else {}))
         await self._write(body, last=True)
@@ -206,4 +205,4 @@ class _Exchange:
 
 
 def _event(value: Json) -> bytes:
-    return f"data: {json.dumps(value)}\n\n".encode()
+    return f"data: {to_json(value)}\n\n".encode()

@@ -1,7 +1,10 @@
 """Answers and errors in OpenAI's shapes."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import call
 from typing import Any
 
 from puna.engine.answer import Alternative, TokenLogprob
@@ -102,16 +105,25 @@ class Reply:
         def entry(token: Alternative | TokenLogprob) -> Json:
             return {"token": name(token), "logprob": odds(token), "bytes": list(token.bytes)}
 
+        def with_alternatives(record: TokenLogprob) -> Json:
+            return entry(record) | {"top_logprobs": list(map(entry, record.top))}
+
+        def by_name(record: TokenLogprob) -> Json:
+            return {name(token): odds(token) for token in record.top} | {name(record): odds(record)}
+
         if isinstance(self.request, ChatRequest):
-            return {"content": [entry(r) | {"top_logprobs": list(map(entry, r.top))} for r in records]}
+            return {"content": [partial(with_alternatives, record) for record in records]}
         return {
             "tokens": list(map(name, records)),
             "token_logprobs": list(map(odds, records)),
-            "top_logprobs": [
-                {name(token): odds(token) for token in r.top} | {name(r): odds(r)} for r in records
-            ],
+            "top_logprobs": [partial(by_name, record) for record in records],
             "text_offset": [record.offset for record in records],
         }
+
+
+def to_json(value: Json, ensure_ascii: bool = True) -> str:
+    """A function stands for its result, so that a long answer's objects need not all exist at once."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, check_circular=False, default=call)
 
 
 def describe_error(error: PunaError) -> tuple[int, Json]:

@@ -8,7 +8,7 @@ from puna.models.locate import open_model
 from tests.models.checkpoints import write_case
 
 
-def test_a_scaled_checkpoint_is_sampled_as_it_is_stored(tmp_path, monkeypatch):
+def test_a_scaled_checkpoint_is_read_as_it_is_stored(tmp_path, monkeypatch):
     write_case(tmp_path / "floats", "llama-3")
     write_folder(tmp_path / "floats", first := tmp_path / "first", "FP8", np)
     second = shutil.copytree(first, tmp_path / "second")

@@ -8,11 +8,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from puna import Sampling
+from puna.kernels.formats import FORMATS, Tensor
 from puna.models.conversion.to_gguf import convert
+from puna.models.fingerprint import fingerprint, sampled_fingerprint
 from puna.models.gguf_file import read_gguf
+from puna.models.source import ModelSource
 from puna.server import batch
 from puna.server.batch_files import Line, open_output
 from puna.server.requests import MAX_BYTES
@@ -166,7 +170,7 @@ def test_a_model_may_move_but_not_change_in_any_tensor(puna, refusal, job, chatt
     source, other = read_gguf(chatty), tmp_path / "other.gguf"
     for name in "token_embd.weight", "blk.0.attn_q.weight", "output_norm.weight":
         data = source.tensors[name].data.copy()
-        data[-4] ^= 1
+        data[len(data) // 30] ^= 1  # in a matrix, between the first two runs that 0.2.0 sampled
         tensors = {**source.tensors, name: replace(source.tensors[name], data=data)}
         convert(replace(source, tensors=tensors), other, None)
         assert "another model" in refusal(*command, "-m", other)
@@ -174,6 +178,32 @@ def test_a_model_may_move_but_not_change_in_any_tensor(puna, refusal, job, chatt
     assert "another model" in refusal(*command, "-m", other)
     other.write_bytes(chatty.read_bytes())
     assert puna(*command, "-m", other).code == 0
+
+
+def test_it_resumes_the_output_of_release_0_2_0(puna, refusal, job, monkeypatch):
+    command, requests, results = job
+    write_lines(requests, echoes(2))
+    with monkeypatch.context() as released:
+        released.setattr("puna.models.fingerprint.fingerprint", sampled_fingerprint)
+        puna(*command)
+    assert "other settings" in refusal(*command, "-n", 7)
+    for count in (3, 4):
+        write_lines(requests, echoes(count))
+        assert puna(*command).code == 0
+        assert_echoed(results, count)
+    assert len({record["key"][:8] for record in records(results)}) == 2
+
+
+def test_the_keys_in_stored_records_stay_the_same(puna, job, monkeypatch):
+    """A change here means that the jobs which users have begun no longer resume."""
+    command, requests, results = job
+    weights = Tensor(FORMATS["F32"], (64, 64), np.arange(4096, dtype=np.float32).view(np.uint8))
+    source = ModelSource(Path("model.gguf"), {"layers": np.uint32(1), "words": ["é"]}, {"weights": weights})
+    assert (sampled_fingerprint(source)[:8], fingerprint(source)[:8]) == ("7eeb9e01", "66b8bcd4")
+    monkeypatch.setattr("puna.models.fingerprint.fingerprint", lambda _: "model")
+    write_lines(requests, [{"prompt": "a"}])
+    puna(*command, "--temp", 0, "-r", "x", "--regex", "a+")
+    assert records(results)[0]["key"] == "88338cbe-b4199e33255d"
 
 
 def test_lines_share_their_prefix_and_a_job_repeats(puna, job):
