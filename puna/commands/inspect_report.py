@@ -14,6 +14,7 @@ from puna.errors import PunaError, one_line
 from puna.kernels.formats.cache import CacheType
 from puna.models.architectures import describe
 from puna.models.source import ModelSource
+from puna.models.strings import Strings
 from puna.models.tokenizer import Tokenizer
 
 Facts = dict[str, Any]
@@ -64,7 +65,7 @@ def facts_of(
 
 
 def _plain(value: Any, whole: bool = False) -> Any:
-    if isinstance(value, list | np.ndarray):
+    if isinstance(value, list | Strings | np.ndarray):
         if len(value) > LONG_LIST and not whole:
             return {"length": len(value), "first": _plain(value[:SAMPLE])}
         return [_plain(item, whole) for item in value]
