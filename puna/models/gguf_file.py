@@ -1,17 +1,19 @@
 """Reads GGUF files: a header of metadata and tensor descriptions, then the tensors' bytes."""
 
 import re
+import struct
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
 from puna.models.mapped import incomplete, map_file
 from puna.models.source import ModelSource, Value
+from puna.models.strings import LENGTH, Strings, words
 
 # These bound the time and memory that a damaged count can cost. Real headers have up to 16 MB,
 # 800,000 strings and a few thousand tensors.
@@ -20,6 +22,9 @@ MAX_STRINGS = 2_000_000
 MAX_STRING_BYTES = 32 << 20
 MAX_ENTRIES = 65_536
 MAX_NAME = 1024
+
+_SINGLY, _BULK_BYTES = 1024, 1 << 18
+"""A list is walked by turns: so many strings one by one, then at most so many bytes in bulk."""
 
 STRING, ARRAY = 8, 9
 NUMBER_TYPES = {
@@ -148,8 +153,8 @@ class _Header:
         name = self.name()
         if not 1 <= (rank := self._integer(4)) <= 4:
             raise self.damaged(f"tensor {name} has {rank} dimensions")
-        shape = tuple(self._integer(8) for _ in range(rank))[::-1]
-        ggml_type = self._integer(4)
+        *sizes, ggml_type, offset = struct.unpack(f"<{rank}QIQ", self._take(8 * rank + 12))
+        shape = tuple(reversed(sizes))
         if not (format := _FORMATS_BY_TYPE.get(ggml_type)):
             raise PunaError(
                 f"{self.path}: tensor {name} has type {_type_name(ggml_type)}, which is not supported; "
@@ -157,7 +162,7 @@ class _Header:
             )
         if 0 in shape or shape[-1] % format.block_weights:
             raise self.damaged(f"tensor {name} has shape {shape}, which {format.name} cannot hold")
-        return _Entry(name, format, shape, self._integer(8))
+        return _Entry(name, format, shape, offset)
 
     def damaged(self, problem: str) -> PunaError:
         return PunaError(f"{self.path}: the header is damaged: {problem}")
@@ -181,44 +186,53 @@ class _Header:
             raise self.damaged(f"{key} has the unknown value type {code}")
         return np.frombuffer(self._take(count * NUMBER_TYPES[code].itemsize), NUMBER_TYPES[code])
 
-    def _strings(self, count: int) -> list[str]:
-        self._strings_left -= count
-        if self._strings_left < 0:
-            raise self.damaged(f"it claims more than the limit of {MAX_STRINGS} strings")
-        strings: list[str] = []
-        singly = 100
-        while len(strings) < count:
-            strings += (bulk := self._short_strings(count - len(strings)))
-            singly = 100 if len(bulk) > 1000 else 2 * singly  # trying in vain costs more than it saves
-            strings += [self._string() for _ in range(min(count - len(strings), singly))]
-        return strings
-
     def _string(self) -> str:
         if (size := self._integer(8)) > MAX_STRING_BYTES:
             raise self.damaged(f"it claims a string of {size} bytes, and the limit is {MAX_STRING_BYTES}")
         return self._take(size).decode("utf-8", "surrogateescape")
 
-    def _short_strings(self, most: int) -> list[str]:
-        """The next strings of 1 to 255 bytes without a zero, in bulk, since start-up waits for vocabularies.
+    def _strings(self, count: int) -> Strings:
+        self._strings_left -= count
+        if self._strings_left < 0:
+            raise self.damaged(f"it claims more than the limit of {MAX_STRINGS} strings")
+        start, reach = self.position, 0
+        runs: list[ArrayLike] = [[start]]
+        while count:
+            runs.append(singly := self._skip_singly(min(count, _SINGLY)))
+            if count := count - len(singly):
+                # The reach grows only with success, which bounds the work that is in vain.
+                before = self.position
+                runs.append(bulk := self._skip_in_bulk(count, min(4096 + 4 * reach, _BULK_BYTES)))
+                count, reach = count - len(bulk), self.position - before
+        return Strings(self.content[start : self.position], np.concatenate(runs) - start)
 
-        The length of each is a byte and seven zeros. With that byte cleared, zeros are all that parts them.
+    def _skip_singly(self, count: int) -> list[int]:
+        """Where each of the next strings ends."""
+        content, position, length_at = self.content, self.position, LENGTH.unpack_from
+        try:
+            ends = [position := position + 8 + length_at(content, position)[0] for _ in range(count)]
+        except (struct.error, OverflowError):
+            position = self._end + 1
+        if position > min(self._end, self.position + MAX_STRING_BYTES):
+            for _ in range(count):  # to name the fault, if there is one
+                self._string()
+        self.position = position
+        return ends
+
+    def _skip_in_bulk(self, most: int, reach: int) -> NDArray[np.int64]:
+        """The same, for as long as strings have 1 to 255 bytes and no zero, as nearly all tokens do.
+
+        Then a length starts wherever a zero follows another byte.
         """
-        window = np.frombuffer(
-            self.content[self.position : min(self.position + (1 << 17), self._end)], np.uint8
-        )
-        if not window.any():  # as in an unfinished download
-            self.position += 8 * (count := min(most, len(window) // 8))
-            return [""] * count
-        edges = np.flatnonzero(np.diff(window == 0, prepend=True))
-        starts, ends = edges[2:-2:2], edges[3:-1:2] - 1  # of each text, which the next length follows
-        lengths = np.append(0, ends)[: len(ends)]  # where each one's length should be
-        regular = (starts == lengths + 8) & (ends - starts == window[lengths]) & (ends > starts)
-        if not (count := min(most, int(np.append(regular, False).argmin()))) or edges[1] != 1:
-            return []
-        text = window[: ends[count - 1]].copy()
-        text[lengths[:count]] = 0
-        self.position += len(text)
-        return text[8:].tobytes().decode("utf-8", "surrogateescape").split("\0" * 8)
+        window = self.content[self.position : min(self.position + reach, self._end)]
+        zeros = np.frombuffer(window, np.uint8)[:-6] == 0
+        starts = np.flatnonzero(zeros[1:] > zeros[:-1])[: most + 1]
+        if not (len(starts) and starts[0] == 0):
+            return starts[:0]
+        chained = words(window)[starts[:-1]].view("<i8") + LENGTH.size == np.diff(starts)
+        starts = self.position + starts[: 1 + np.append(chained, False).argmin()]
+        self.position = int(starts[-1])
+        return starts[1:]
 
 
 def _type_name(ggml_type: int) -> str:

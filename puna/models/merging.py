@@ -1,7 +1,8 @@
 """Plain text to tokens, by merging neighbouring pieces; and a token's spelling back to bytes.
 
-The merge loop is ours because it needs only a dictionary, where the `tokenizers` package first spends longer
-building its tables than a model takes to load. Each distinct word of a text is merged once.
+The merge loop is ours because it needs only to find strings in the file's lists, where the `tokenizers`
+package first spends longer building its tables than a model takes to load. Each distinct word of a text is
+merged once.
 """
 
 import re
@@ -12,6 +13,7 @@ from heapq import heappop, heappush
 
 from puna.models.pretokenizers import PRETOKENIZERS
 from puna.models.source import ModelSource
+from puna.models.strings import Places, Strings
 
 SPACE = "\u2581"
 """SentencePiece's stand-in for a space."""
@@ -59,15 +61,17 @@ def merge(word: str, rank: Rank) -> list[str]:
 
 
 class Scheme(ABC):
-    """One kind of vocabulary. Tables are built on first use, since benchmarks never encode."""
+    """One kind of vocabulary."""
 
     add_bos = True
     """For files that do not say."""
     lists_merges = True
 
     def __init__(self, source: ModelSource) -> None:
-        self._spellings = source.texts("tokenizer.ggml.tokens")
-        self._merges = source.texts("tokenizer.ggml.merges") if self.lists_merges else []
+        self.spellings = Strings.of(source.texts("tokenizer.ggml.tokens"))
+        self.ids = Places(self.spellings)
+        merges = source.texts("tokenizer.ggml.merges") if self.lists_merges else []
+        self._merges = Places(Strings.of(merges), first=True)
 
     @abstractmethod
     def words(self, text: str) -> Iterable[str]:
@@ -77,13 +81,13 @@ class Scheme(ABC):
     def pieces(self, word: str) -> list[str]: ...
 
     def encode(self, word: str) -> list[int]:
-        ids = self._ids
+        find = self.ids.find
         tokens = []
         for piece in self.pieces(word):
-            if piece in ids:
-                tokens.append(ids[piece])
+            if (token := find(piece)) is not None:
+                tokens.append(token)
             else:
-                tokens += [ids[byte] for byte in self._bytes_of(piece) if byte in ids]
+                tokens += [byte for byte in map(find, self._bytes_of(piece)) if byte is not None]
         return tokens
 
     def decode(self, spelling: str) -> bytes:
@@ -92,21 +96,14 @@ class Scheme(ABC):
     def _bytes_of(self, piece: str) -> Iterable[str]:
         return [f"<0x{byte:02X}>" for byte in piece.encode()]
 
-    @cached_property
-    def _ids(self) -> dict[str, int]:
-        return dict(zip(self._spellings, range(len(self._spellings)), strict=True))
-
-    @cached_property
-    def _listed_rank(self) -> Rank:
-        ranks = dict(zip(reversed(self._merges), range(len(self._merges), 0, -1), strict=True))
-        return lambda first, second: ranks.get(f"{first} {second}")
+    def _rank(self, first: str, second: str) -> float | None:
+        return self._merges.find(f"{first} {second}")
 
     @cached_property
     def _boundary(self) -> re.Pattern[str]:
         """Before a space, unless some token has a space after the same character."""
-        joiners = {
-            part[-1:] or SPACE for s in self._spellings if SPACE in s[1:] for part in s.split(SPACE)[:-1]
-        }
+        packed = self.spellings.packed.decode(errors="replace")  # a zero stands before each token
+        joiners = {"\0", *re.findall(f"{SPACE}(?<=([^\0]){SPACE})", packed)}
         return re.compile(f"(?={SPACE})(?<![{re.escape(''.join({SPACE, *joiners}))}])")
 
 
@@ -129,7 +126,8 @@ class ByteLevel(Scheme):
 
     def pieces(self, word: str) -> list[str]:
         word = word.encode().decode("latin-1").translate(_SHOW)
-        return [word] if self._family.whole_words and word in self._ids else merge(word, self._listed_rank)
+        whole = self._family.whole_words and self.ids.find(word) is not None
+        return [word] if whole else merge(word, self._rank)
 
     def decode(self, spelling: str) -> bytes:
         try:
@@ -153,7 +151,9 @@ class SentencePiece(Scheme):
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
         self._prefix = SPACE if source.flag("tokenizer.ggml.add_space_prefix", True) else ""
-        self._scores = source.numbers("tokenizer.ggml.scores", len(self._spellings))
+        self._ranks: list[float] = (
+            -source.numbers("tokenizer.ggml.scores", len(self.spellings)).astype(float)
+        ).tolist()
 
     def words(self, text: str) -> Iterable[str]:
         return self._boundary.split(self._prefix + text.replace(" ", SPACE))
@@ -161,10 +161,9 @@ class SentencePiece(Scheme):
     def pieces(self, word: str) -> list[str]:
         return merge(word, self._rank)
 
-    @cached_property
-    def _rank(self) -> Rank:
-        ranks = dict(zip(self._spellings, (-self._scores.astype(float)).tolist(), strict=True))
-        return lambda first, second: ranks.get(first + second)
+    def _rank(self, first: str, second: str) -> float | None:
+        token = self.ids.find(first + second)
+        return None if token is None else self._ranks[token]
 
 
 class Gemma4(Scheme):
@@ -175,7 +174,7 @@ class Gemma4(Scheme):
         return [word for line in lines for word in self._boundary.split(line) if word]
 
     def pieces(self, word: str) -> list[str]:
-        return [word] if word[0] == "\n" and word in self._ids else merge(word, self._listed_rank)
+        return [word] if word[0] == "\n" and self.ids.find(word) is not None else merge(word, self._rank)
 
 
 SCHEMES: dict[str, type[Scheme]] = {"gpt2": ByteLevel, "llama": SentencePiece, "gemma4": Gemma4}

@@ -6,7 +6,6 @@ and a prompt needs a few hundred of them.
 
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
 from typing import overload
 
 import numpy as np
@@ -18,9 +17,9 @@ LENGTH = struct.Struct("<Q")
 _BUCKETS = 65_521  # a prime, and NumPy sorts 16 bits in linear time
 
 
-def words_at(content: bytes, offsets: NDArray[np.int64]) -> NDArray[np.uint64]:
-    """The 64-bit numbers that start at these bytes."""
-    return np.ndarray(max(0, len(content) - 7), "<u8", content, strides=(1,))[offsets]
+def words(content: bytes | bytearray) -> NDArray[np.uint64]:
+    """The 64-bit number that starts at each byte."""
+    return np.ndarray(max(0, len(content) - 7), "<u8", content, strides=(1,))
 
 
 class Strings(Sequence[str]):
@@ -47,8 +46,8 @@ class Strings(Sequence[str]):
     def __getitem__(self, index: int | slice) -> str | list[str]:
         if isinstance(index, slice):
             return self.tolist()[index]
-        index = range(len(self))[index]
-        start, end = self.bounds[index : index + 2].tolist()
+        # Counted from the end, a string's start is one place further back, since there is a bound more.
+        start, end = self.bounds.item(index - (index < 0)), self.bounds.item(index + (index >= 0))
         return self.packed[start + LENGTH.size : end].decode("utf-8", "surrogateescape")
 
     def __iter__(self) -> Iterator[str]:
@@ -58,8 +57,11 @@ class Strings(Sequence[str]):
         return self.tolist() == other
 
     def tolist(self) -> list[str]:
-        packed, skip, spans = self.packed, LENGTH.size, pairwise(self.bounds.tolist())
-        return [packed[start + skip : end].decode("utf-8", "surrogateescape") for start, end in spans]
+        parted = bytearray(self.packed)
+        words(parted)[self.bounds[:-1]] = 0
+        if np.count_nonzero(parted) < len(parted) - LENGTH.size * len(self):  # a string holds a zero too
+            return [self[index] for index in range(len(self))]
+        return parted.decode("utf-8", "surrogateescape").split("\0" * LENGTH.size)[1:]
 
 
 class Places:
@@ -71,13 +73,13 @@ class Places:
         self._strings, self._direction = strings, 1 if first else -1
         self._patience = len(strings) // 16
         # A string's bucket follows from its last 8 bytes. Before a short one stand the zeros of its length.
-        buckets = (words_at(strings.packed, strings.bounds[1:] - 8) % _BUCKETS).astype(np.uint16)
+        buckets = (words(strings.packed)[strings.bounds[1:] - 8] % _BUCKETS).astype(np.uint16)
         self._order = np.argsort(buckets, kind="stable")
-        self._buckets = buckets[self._order]
+        self._starts = np.append(0, np.bincount(buckets, minlength=_BUCKETS).cumsum())
 
     def _search(self, string: str) -> int | None:
-        bucket = np.uint16(LENGTH.unpack(_encoded(string)[-8:].rjust(8, b"\0"))[0] % _BUCKETS)
-        start, end = self._buckets.searchsorted(bucket), self._buckets.searchsorted(bucket, "right")
+        bucket = int.from_bytes(_encoded(string)[-8:].rjust(8, b"\0"), "little") % _BUCKETS
+        start, end = self._starts.item(bucket), self._starts.item(bucket + 1)
         places: list[int] = self._order[start:end].tolist()[:: self._direction]
         self._patience -= 1 + len(places)
         if self._patience >= 0:

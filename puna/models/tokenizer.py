@@ -85,7 +85,7 @@ class Tokenizer:
             raise source.error(f"the tokenizer {model!r} is not supported")
         self._source = source
         self._scheme = SCHEMES[model](source)
-        self._spellings = source.texts("tokenizer.ggml.tokens")
+        self._spellings = self._scheme.spellings
         self.size = len(self._spellings)
         if self.size < 3:
             raise source.error(f"tokenizer.ggml.tokens has only {self.size} tokens")
@@ -139,7 +139,7 @@ class Tokenizer:
         """What a token prints, which may be part of a character. Control tokens print only if `special`."""
         if not 0 <= token < self.size:
             raise PunaError(f"token {token} is outside the vocabulary of {self.size}")
-        spelling, kind = self._spellings[token], int(self._kinds[token])
+        spelling, kind = self._spellings[token], self._kinds.item(token)
         if kind == Kind.NORMAL:
             return self._scheme.decode(spelling)
         if kind == Kind.BYTE:
@@ -167,7 +167,7 @@ class Tokenizer:
     def _classify(self) -> None:
         """Find the end tokens and the special tokens, mending the kinds that files get wrong."""
         watched = END_SPELLINGS | _INFILL | _HARMONY
-        known = {spelling: token for token, spelling in enumerate(self._spellings) if spelling in watched}
+        known = {s: token for s in watched if (token := self._scheme.ids.find(s)) is not None}
         if "<|tool_response>" in known:  # Gemma 4, for which this is HTML
             known.pop("</s>", None)
         printed = _HARMONY | {"<|end|>"} if {"<|return|>", "<|call|>"} <= known.keys() else _HARMONY

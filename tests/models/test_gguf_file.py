@@ -53,6 +53,16 @@ def test_long_lists_of_awkward_strings(tmp_path, odd_share):
     assert (source.texts("b"), source.integer("after")) == (["c", "d"], 5)
 
 
+@pytest.mark.parametrize("size", [2**25 + 1, 2**63, 2**64 - 1])
+@pytest.mark.parametrize("place", [5, 1500, 2999])
+def test_a_damaged_length_within_a_list_is_named(tmp_path, place, size):
+    path = write_gguf(tmp_path / "model.gguf", {"texts": [f"w{index:04}" for index in range(3000)]})
+    word = b"w%04d" % place
+    path.write_bytes(path.read_bytes().replace(struct.pack("<Q", 5) + word, struct.pack("<Q", size) + word))
+    with pytest.raises(PunaError, match=f"claims a string of {size} bytes"):
+        read_gguf(path)
+
+
 def test_the_zeros_of_an_unfinished_download_are_named(tmp_path):
     path = write_gguf(tmp_path / "model.gguf", {"texts": ["word"] * 50_000, "after": 5})
     size = path.stat().st_size

@@ -10,6 +10,7 @@ def test_it_reads_like_a_list():
     assert strings == AWKWARD and strings != AWKWARD[1:] and strings == Strings.of(AWKWARD)
     assert [strings[index] for index in range(-10, 10)] == AWKWARD * 2
     assert strings[2:5] == AWKWARD[2:5] and list(Strings.of([])) == []
+    assert Strings.of(plain := ["", *AWKWARD[4:], "", ""]) == plain
     with pytest.raises(IndexError):
         strings[10]
 
