@@ -33,6 +33,13 @@ def rows_of(tensor: Tensor, order: Order = ALL) -> Tensor:
     return Tensor(tensor.format, (len(rows), tensor.shape[-1]), rows.reshape(-1))
 
 
+def split_rows(tensor: Tensor, count: int) -> list[Tensor]:
+    """So many matrices of equal height, from the top down."""
+    whole = rows_of(tensor)
+    height = whole.shape[0] // count
+    return [rows_of(whole, slice(index * height, (index + 1) * height)) for index in range(count)]
+
+
 def joined(matrices: Sequence[Tensor]) -> Tensor:
     """One below the other, as floats if their formats differ."""
     if len(matrices) == 1:
@@ -75,7 +82,7 @@ def transposed(tensor: Tensor) -> Tensor:
         values = plain.data.view(f"u{plain.format.block_bytes}").reshape(plain.shape)
         return np.ascontiguousarray(values.swapaxes(-1, -2)).reshape(-1).view(np.uint8)
 
-    return Tensor(plain.format, plain.shape[:-2] + plain.shape[:-3:-1], data)
+    return Tensor(plain.format, plain.shape[:-2] + plain.shape[-2:][::-1], data)
 
 
 def half_of(tensor: Tensor, half: int, axis: int, alternating: bool = False) -> Tensor:

@@ -1,25 +1,27 @@
 """Weights as floats on the host: a model's small tensors, such as norms, and those being converted."""
 
 from collections.abc import Iterator
-from math import prod
 
 import numpy as np
 
 from puna.kernels.formats import Bytes, Format, Tensor, scaled
 from puna.kernels.operands import Floats
-from puna.kernels.quantizing.arrays import STORAGE, Array
+from puna.kernels.quantizing.arrays import STORAGE, Array, row_bands
 
 
 def floats(tensor: Tensor) -> Floats:
     return decode(tensor.format, tensor.data)
 
 
-def float_bands(tensor: Tensor, rows: int) -> Iterator[Array]:
-    """So many rows at a time. Floats keep their type, with bf16 as its bits."""
-    format, data = tensor.format, tensor.data.reshape(prod(tensor.shape[:-1]), -1)
-    for band in np.split(data, range(rows, len(data), rows)):
-        values = band.view(STORAGE[format.name]) if format.name in STORAGE else decode(format, band)
-        yield values.reshape(len(band), -1)
+def float_bands(tensor: Tensor, weights: int, multiple: int = 1) -> Iterator[Array]:
+    """Its `row_bands` of so many weights. Floats keep their type, with bf16 as its bits."""
+    format, columns = tensor.format, tensor.shape[-1]
+    rows = tensor.data.reshape(-1, format.byte_count(columns))
+    for band in row_bands(len(rows), columns, weights, multiple):
+        values = (
+            rows[band].view(STORAGE[format.name]) if format.name in STORAGE else decode(format, rows[band])
+        )
+        yield values.reshape(-1, columns)
 
 
 def decode(format: Format, blocks: Bytes) -> Floats:

@@ -1,9 +1,9 @@
 """Matrices of f32, f16 or bf16 that are NumPy's or CuPy's alike. bf16 may be given as its bits, in uint16."""
 
-import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from puna.errors import PunaError
+from puna.kernels.cpu.host import usable_cores
 
 Array = Any
 
 STORAGE = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+FLOAT_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
-_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint16": "BF16"}
+_NAMES = FLOAT_NAMES | {"uint16": "BF16"}
 _HOST_BAND, _DEVICE_BAND = 500_000, 1 << 25
 """Elements. The processor's cache holds the first, and the second keeps a GPU busy.
 
@@ -73,22 +75,30 @@ def narrowed(x: Array, name: str) -> Array:
     if name != "BF16":
         return x.astype(STORAGE[name], copy=False)
     bits = x.view(np.uint32)
-    return module_of(x).where(x == x, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0).astype(np.uint16)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return module_of(x).where(x == x, rounded, 0x7FC0).astype(np.uint16)  # the carry could undo a NaN
+
+
+@cache
+def default_threads() -> int:
+    """Counting the cores reads a file for each, which is too slow to do for every tensor."""
+    return usable_cores()
+
+
+def row_bands(rows: int, columns: int, size: int, multiple: int = 1) -> list[slice]:
+    """Runs of rows, cut at multiples of `multiple`, that have at most `size` elements if they can."""
+    step = multiple * max(1, size // (columns * multiple))
+    return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
 
 
 def for_each_band(
     x: Array, work: Callable[[slice], None], threads: int | None = None, multiple: int = 1
 ) -> None:
-    """Cut the rows of `x` into bands, at multiples of `multiple`.
-
-    NumPy's bands are shared among threads. NaN and infinity pass through them without warnings.
-    """
+    """NumPy's `row_bands` are shared among threads. NaN and infinity pass through them without warnings."""
     host = module_of(x) is np
-    size = _HOST_BAND if host else _DEVICE_BAND
-    step = multiple * max(1, size * len(x) // (x.size * multiple))
-    bands = [slice(first, min(first + step, len(x))) for first in range(0, len(x), step)]
+    bands = row_bands(len(x), x.size // len(x), _HOST_BAND if host else _DEVICE_BAND, multiple)
     quietly = np.errstate(all="ignore")(work)
-    threads = min(threads or os.cpu_count() or 1, _MOST_THREADS, len(bands))
+    threads = min(threads or default_threads(), _MOST_THREADS, len(bands))
     if host and threads > 1:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(quietly, bands))

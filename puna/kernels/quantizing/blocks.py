@@ -9,9 +9,7 @@ from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format
 from puna.kernels.formats.schemes import SCHEMES
 from puna.kernels.quantizing import recoding
-from puna.kernels.quantizing.arrays import Array, on_host
-
-_FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+from puna.kernels.quantizing.arrays import FLOAT_NAMES, Array, on_host
 
 
 def quantize(
@@ -65,6 +63,6 @@ def _format(name: str, known: list[str]) -> Format:
 
 
 def _float_format(dtype: DTypeLike) -> Format:
-    if np.dtype(dtype).name not in _FLOATS or not np.dtype(dtype).isnative:
-        raise PunaError(f"the floats should be {', '.join(_FLOATS)}, not {np.dtype(dtype)}")
-    return FORMATS[_FLOATS[np.dtype(dtype).name]]
+    if np.dtype(dtype).name not in FLOAT_NAMES or not np.dtype(dtype).isnative:
+        raise PunaError(f"the floats should be {', '.join(FLOAT_NAMES)}, not {np.dtype(dtype)}")
+    return FORMATS[FLOAT_NAMES[np.dtype(dtype).name]]

@@ -62,7 +62,8 @@ def layout(shape: tuple[int, ...], bits: int, group: int, axis: int) -> Layout:
     if group < 1 or prod(shape) % group:
         raise PunaError(f"groups of {group} do not divide a matrix of shape {shape}")
     count = prod(shape) // group
-    (rows, columns), scale = ((count, group), (count, 1)) if axis else ((group, count), (1, count))
+    rows, columns = (count, group) if axis else (group, count)
+    scale = (count, 1) if axis else (1, count)
     cell = np.int32 if bits == 3 else np.uint8
     return Layout((rows, columns), (ceil_div(rows, SLABS[bits]), columns), scale, cell)
 
@@ -93,7 +94,7 @@ def quantize_hqq(
     for_each_band(groups, fill, threads)
     packed = xp.zeros(shapes.packed, shapes.cell)
     for slab in slabs:
-        packed *= 2**bits % 256
+        packed *= 2**bits % 256  # a shift, which NumPy is slow to do on bytes
         packed |= slab
     return Hqq(packed, scale.reshape(shapes.scale), zero.reshape(shapes.scale), x.shape, bits, group, axis)
 
@@ -136,7 +137,8 @@ def unpack(matrix: Hqq, start: int, stop: int) -> Array:
     for slab in range(start // len(cells), ceil_div(stop, len(cells))):
         first = slab * len(cells)
         piece = cells[max(0, start - first) : stop - first]
-        codes[max(0, first - start) :][: len(piece)] = piece >> bits * (SLABS[bits] - 1 - slab)
+        at = max(0, first - start)
+        codes[at : at + len(piece)] = piece >> (bits * (SLABS[bits] - 1 - slab))
     codes &= 2**bits - 1
     return codes
 

@@ -11,12 +11,11 @@ import numpy as np
 
 from puna.kernels.cpu import recoding as cpu
 from puna.kernels.cpu.compiler import Compiler, host_features
-from puna.kernels.cpu.host import usable_cores
 from puna.kernels.cpu.isa import choose_isa
 from puna.kernels.cuda import recoding as cuda
 from puna.kernels.formats import FORMATS, Bytes, Format
 from puna.kernels.operands import Floats
-from puna.kernels.quantizing.arrays import Array
+from puna.kernels.quantizing.arrays import Array, default_threads, row_bands
 from puna.kernels.rounding import ceil_div
 
 T = TypeVar("T")
@@ -43,16 +42,15 @@ def pieces(
 ) -> Iterator[Callable[[], Recoded]]:
     """Jobs for runs of whole rows. Floats are always made by the CPU, which is faster than the way back."""
     on_cpu = gpu is None or not target.quantized
-    rows = max(1, (_CPU_PIECE_WEIGHTS if on_cpu else _GPU_PIECE_WEIGHTS) // columns)
-    step = rows * source.byte_count(columns)
     recode = recode_on_cpu if on_cpu else partial(_through_gpu, gpu)
-    for start in range(0, data.size, step):
-        yield partial(recode, data[start : start + step], source, target, importance)
+    rows = data.reshape(-1, source.byte_count(columns))
+    for band in row_bands(len(rows), columns, _CPU_PIECE_WEIGHTS if on_cpu else _GPU_PIECE_WEIGHTS):
+        yield partial(recode, rows[band].reshape(-1), source, target, importance)
 
 
 def in_order(jobs: Iterable[Callable[[], T]], threads: int | None) -> Generator[T, None, None]:
     """The jobs' results. Only a few are ever ahead of the reader, who works while they run."""
-    threads = threads or usable_cores()
+    threads = threads or default_threads()
     pool = ThreadPoolExecutor(threads)
     running: deque[Future[T]] = deque()
     try:

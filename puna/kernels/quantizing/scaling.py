@@ -136,8 +136,9 @@ def _encode(x: Array, kind: str) -> Array:
     if kind == "e4m3fnuz":  # whose exponents have a bias of one more
         size *= 2
     # Adding 2^20 times its power of two rounds a number, and leaves it in the lowest bits, in eighths.
-    power = np.maximum(size.view(np.uint32) & 0x7F800000, 127 - 6 << 23)
+    least_normal = (127 - 6) << 23
+    power = np.maximum(size.view(np.uint32) & 0x7F800000, least_normal)
     eighths = (size + (power + (20 << 23)).view(np.float32)).view(np.uint32)
-    codes = (eighths + (power - (127 - 6 << 23) >> 20)).astype(np.uint8)
+    codes = (eighths + ((power - least_normal) >> 20)).astype(np.uint8)
     negative = np.signbit(x) if kind == "e4m3" else (x < 0) & (codes > 0)
     return codes | negative.view(np.uint8) * 0x80

@@ -46,9 +46,8 @@ def quantized(
         pool.free_all_blocks()  # the model is about to need that memory
         return data
 
-    return replace(
-        result, tensors={n: Tensor(t.format, t.shape, partial(made, t)) for n, t in result.tensors.items()}
-    )
+    tensors = {name: replace(tensor, data=partial(made, tensor)) for name, tensor in result.tensors.items()}
+    return replace(result, tensors=tensors)
 
 
 def quantize_source(
@@ -83,7 +82,7 @@ def _quantize_tensor(
     span = (format if format.has_minimum else whole).block_weights
     recipe = ScaledRecipe(type_name, span, threads=threads)
 
-    def quantized(values: Array) -> Bytes:
+    def band_bytes(values: Array) -> Bytes:
         result = recipe.quantize(xp.asarray(values))
         if isinstance(result, Hqq):
             packed, scale, zero = map(on_host, result[:3])
@@ -92,7 +91,7 @@ def _quantize_tensor(
         return scaled_tensor(type_name, codes, scales, result.block, label).data
 
     def make() -> Bytes:
-        pieces = list(map(quantized, float_bands(tensor, max(1, _BAND_WEIGHTS // columns // span) * span)))
+        pieces = list(map(band_bytes, float_bands(tensor, _BAND_WEIGHTS, span)))
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     return Tensor(format, tensor.shape, make)

@@ -25,7 +25,7 @@ from puna.models.checkpoints.safetensors_file import WEIGHTS, Entry, read_stored
 from puna.models.checkpoints.scaled import logical_tensors, quantization
 from puna.models.conversion.progress import progress_bar
 from puna.models.conversion.scaled_recipe import NOT_TEXT, ScaledRecipe
-from puna.models.rearranging import rows_of
+from puna.models.rearranging import split_rows
 from puna.models.source import Fields
 from puna.models.vectors import float_bands
 from puna.storage import check_parent, writing
@@ -89,7 +89,7 @@ def write_folder(
             inner.rename(out)
     weights = sum(prod(tensor.shape) for tensor in writer.tensors.values())
     before = sum(tensor.nbytes for tensor in stored.values())
-    return Written(before, size, 8 * size / weights, writer.error / (writer.power or 1))
+    return Written(before, size, 8 * size / weights, writer.error / (writer.energy or 1))
 
 
 def _experts_apart(config: Fields, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -101,12 +101,9 @@ def _experts_apart(config: Fields, tensors: Mapping[str, Tensor]) -> dict[str, T
             continue
         if not config.text("model_type").startswith("qwen3"):
             raise config.error("transformers cannot read this model's experts once quantized; use --quantize")
-        parts = stack[2].split("_")
-        rows = tensor.shape[1] // len(parts)
-        whole = rows_of(tensor)
-        for index, (expert, part) in enumerate(product(range(tensor.shape[0]), parts)):
-            own = rows_of(whole, slice(index * rows, (index + 1) * rows))
-            result[f"{stack[1]}.{expert}.{part}_proj.weight"] = own
+        places = list(product(range(tensor.shape[0]), stack[2].split("_")))
+        for (expert, part), matrix in zip(places, split_rows(tensor, len(places)), strict=True):
+            result[f"{stack[1]}.{expert}.{part}_proj.weight"] = matrix
     return result
 
 
@@ -120,7 +117,7 @@ class _Writer:
         threads: int | None,
     ) -> None:
         self.config, self.tensors, self.xp = config, tensors, xp
-        self.error = self.power = 0.0
+        self.error = self.energy = 0.0
         self.matrices = {name: tensor.shape for name, tensor in tensors.items() if len(tensor.shape) == 2}
         self.chosen = {
             name: shape
@@ -130,7 +127,9 @@ class _Writer:
         if not self.chosen:
             raise config.error(f"transformers has no {type_name} form of this model's layers; use --quantize")
         # transformers works out the size of a block from the shapes, so none may be partial.
-        sides = (side for shape in self.chosen.values() for side in shape[type_name != "FP8" :])
+        sides = [columns for _, columns in self.chosen.values()]
+        if type_name == "FP8":
+            sides += [rows for rows, _ in self.chosen.values()]
         floating = [tensor for tensor in tensors.values() if tensor.format.name in STORAGE]
         dtype = max(floating, key=lambda tensor: tensor.nbytes).format.name
         self.recipe = ScaledRecipe(type_name, gcd(FORMATS[type_name].block_weights, *sides), dtype, threads)
@@ -170,13 +169,13 @@ class _Writer:
         tensor = self.tensors[name]
         weighty = name.endswith((".weight", ".bias")) and tensor.format.name in FORMATS
         if name in self.chosen:
-            (x,) = map(self.xp.asarray, float_bands(tensor, tensor.shape[0]))
+            (x,) = map(self.xp.asarray, float_bands(tensor, prod(tensor.shape)))
             result = self.recipe.quantize(x)
             restored = dequantize_hqq(result) if isinstance(result, Hqq) else dequantize_scaled(result)
             self._measure(name, x, restored)
             yield from zip(self.recipe.entries(name, tensor.shape), self.recipe.contents(result), strict=True)
         elif weighty and tensor.shape and tensor.nbytes:
-            for values in float_bands(tensor, _BAND_WEIGHTS // tensor.shape[-1] + 1):
+            for values in float_bands(tensor, _BAND_WEIGHTS):
                 self._require_finite(name, np.isfinite(widened(values)).all())
                 plain = tensor.format.block_weights == 1
                 yield name, values if plain else narrowed(values, self.recipe.dtype)
@@ -191,9 +190,9 @@ class _Writer:
             sums.append((float(((restored[band] - exact) ** 2).sum()), float((exact**2).sum())))
 
         for_each_band(x, add, self.recipe.threads)
-        error, power = map(sum, zip(*sums, strict=True))
-        self._require_finite(name, isfinite(error + power))
-        self.error, self.power = self.error + error, self.power + power
+        error, energy = map(sum, zip(*sums, strict=True))
+        self._require_finite(name, isfinite(error + energy))
+        self.error, self.energy = self.error + error, self.energy + energy
 
     def _require_finite(self, name: str, finite: bool | np.bool) -> None:
         if not finite:

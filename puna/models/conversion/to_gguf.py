@@ -1,4 +1,4 @@
-"""A model in another GGUF type: written to a file piece by piece, or made tensor by tensor as it loads."""
+"""A model in another GGUF type, made piece by piece."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from puna.kernels.formats import FORMATS, Bytes, Format, Tensor
-from puna.kernels.operands import Floats
+from puna.kernels.formats import Bytes, Format, Tensor
+from puna.kernels.quantizing.arrays import widened
 from puna.kernels.quantizing.recoding import Recoded, in_order, joined, pieces
-from puna.kernels.rounding import ceil_div
 from puna.models.conversion.gguf_header import header, padding
 from puna.models.conversion.mixes import FILE_TYPES, Recipe, check_type, choose_formats
 from puna.models.conversion.progress import progress_bar
+from puna.models.rearranging import of_floats, split_rows
 from puna.models.source import ModelSource
-from puna.models.vectors import decode
+from puna.models.vectors import float_bands
 from puna.storage import replacing, writing
 
 _QUANTIZATION_VERSION = 2
@@ -87,29 +87,25 @@ class Conversion:
 
     def _jobs(self, name: str, format: Format) -> Iterator[Callable[[], Recoded]]:
         tensor = self.source.tensors[name]
-        held, data, columns = tensor.format, tensor.data, tensor.shape[-1]
-        if format == held and (format.quantized or not self.recipe):
-            yield partial(Recoded, data, 0.0, 0.0)
+        if format == tensor.format and (format.quantized or not self.recipe):
+            yield partial(Recoded, tensor.data, 0.0, 0.0)
             return
-
-        def bands(rows: Bytes) -> Iterator[Floats]:
-            step = held.byte_count(columns) * ceil_div(_BAND_WEIGHTS, columns)
-            return (decode(held, rows[start : start + step]) for start in range(0, rows.size, step))
 
         def checked(job: Callable[[], Recoded]) -> Recoded:
             if not isfinite((piece := job()).error):
                 with np.errstate(all="ignore"):
-                    peak = np.max([np.abs(band).max() for band in bands(data)])
+                    peak = np.max([abs(widened(band)).max() for band in float_bands(tensor, _BAND_WEIGHTS)])
                 raise self.source.error(
                     f"tensor {name} holds {peak}, which cannot be written as {format.name}"
                 )
             return piece
 
         importances = self.recipe.importances.get(name, [None]) if self.recipe else [None]
-        for expert, importance in zip(data.reshape(len(importances), -1), importances, strict=True):
-            read_as = held if held.in_gguf else FORMATS["F32"]
-            for rows in [expert] if held.in_gguf else bands(expert):
-                for job in pieces(rows.view(np.uint8), columns, read_as, format, importance, self.gpu):
+        for expert, importance in zip(split_rows(tensor, len(importances)), importances, strict=True):
+            # The kernels read only GGUF's formats.
+            bands = [expert] if tensor.format.in_gguf else map(of_floats, float_bands(expert, _BAND_WEIGHTS))
+            for band in bands:
+                for job in pieces(band.data, tensor.shape[-1], band.format, format, importance, self.gpu):
                     yield partial(checked, job)
 
 
