@@ -90,7 +90,7 @@ class Recorder(Protocol):
     def recur(self, out: Rows, qkv: Rows, rates: Rows, net: DeltaNet, states: Memory) -> None:
         """Take each sequence's tokens through `net` in order, and give each token its heads' results.
 
-        `states` has `net.state_bytes` for each slot that a span names. At position 0 the state is zeros.
+        `states` has `net.sizes.state_bytes` for each slot that a span names. Position 0 starts from zeros.
         """
 
     def select(self, out: Rows, x: Rows) -> None:

@@ -1,7 +1,7 @@
 """The terms in which the decoder describes its operations to a backend."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,6 +97,28 @@ class Experts:
     """One row: a factor on each expert's result."""
 
 
+class Recurrence(NamedTuple):
+    """The sizes of a `DeltaNet`."""
+
+    key_heads: int
+    value_heads: int
+    """Value head h uses query and key head h % key_heads."""
+    key_size: int
+    """32, 64 or 128."""
+    value_size: int
+    """A multiple of 32."""
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence: each S, and the last three inputs. Their order is the backend's choice."""
+        return 4 * (self.value_heads * self.key_size * self.value_size + 3 * self.channels)
+
+
 @dataclass(frozen=True)
 class DeltaNet:
     """A gated delta net: linear attention whose state is a matrix S for each value head.
@@ -110,23 +132,12 @@ class DeltaNet:
         result = q @ S
     """
 
-    key_heads: int
-    value_heads: int
-    """Value head h uses query and key head h % key_heads."""
-    key_size: int
-    """32, 64 or 128."""
-    value_size: int
-    """A multiple of 32."""
+    sizes: Recurrence
     taps: Rows
     """Four rows, the oldest token's first."""
     decay: Rows
     """One row, by value head. It is negative."""
     step_bias: Rows
-
-    @property
-    def state_bytes(self) -> int:
-        """Of one sequence: each S, and the last three inputs. Their order is the backend's choice."""
-        return 4 * (self.value_heads * self.key_size * self.value_size + 3 * self.taps.width)
 
 
 @dataclass(frozen=True)

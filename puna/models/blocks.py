@@ -155,11 +155,11 @@ class Recurring(NamedTuple):
     norm: Norm
 
     def record(self, ops: Recorder, rows: Activations, states: Memory) -> Rows:
-        net, channels = self.net, self.net.taps.width
-        mixed = rows["mixed"].columns(0, net.value_heads * net.value_size)
+        sizes, channels = self.net.sizes, self.net.sizes.channels
+        mixed = rows["mixed"].columns(0, sizes.value_heads * sizes.value_size)
         projected = self.qkv.project(ops, rows, rows["qkv"], rows["x"])
-        rates = projected.columns(channels + mixed.width, 2 * net.value_heads)
-        ops.recur(mixed, projected.columns(0, channels), rates, net, states)
+        rates = projected.columns(channels + mixed.width, 2 * sizes.value_heads)
+        ops.recur(mixed, projected.columns(0, channels), rates, self.net, states)
         ops.blend(mixed, mixed, self.norm, Gate(projected.columns(channels, mixed.width), "silu"))
         return mixed
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from puna.errors import OutOfMemoryError
 from puna.kernels.backend import Backend
-from puna.kernels.operands import Attention, DeltaNet, Epilogue, Experts
+from puna.kernels.operands import Attention, DeltaNet, Epilogue, Experts, Recurrence
 from puna.kernels.rounding import round_up
-from puna.models.architectures.architecture import Architecture, Layer, Mixture, Recurrence
+from puna.models.architectures.architecture import Architecture, Layer, Mixture
 from puna.models.blocks import (
     CARRIED,
     Attending,
@@ -172,7 +172,7 @@ def _attending(w: Weights, a: Architecture, attention: Attention, halves: int) -
 
 def _recurring(w: Weights, sizes: Recurrence) -> Recurring:
     taps = w.rows(w.values("ssm_conv1d.weight").reshape(-1, 4).T)
-    net = DeltaNet(*sizes, taps, w.rows(w.values("ssm_a")), w.rows(w.values("ssm_dt.bias")))
+    net = DeltaNet(sizes, taps, w.rows(w.values("ssm_a")), w.rows(w.values("ssm_dt.bias")))
     qkv = w.linear(w.norm("attn_norm"), "attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")
     return Recurring(qkv, net, w.norm("ssm_norm"))
 

@@ -22,6 +22,7 @@ from puna.kernels.cpu.matmul import multiply
 from puna.kernels.cpu.pool import work
 from puna.kernels.cpu.tiles import choose_tile
 from puna.kernels.formats import FORMATS, Tensor
+from puna.kernels.operands import Recurrence
 from tests.kernels import test_blend
 from tests.kernels.harness import Stage
 from tests.kernels.oracle import random_tensor, weights
@@ -203,7 +204,7 @@ def test_kernels_compile_for_other_machines(triple, name):
         (append, heads),
         (blend, Recipe(1e-5, True, "gelu", False, True)),
         (choose, 4),
-        (delta_net.recur, delta_net.Shape(2, 4, 32, 32)),
+        (delta_net.recur, Recurrence(2, 4, 32, 32)),
         (attend, heads, 0.125, 6),
     ]:
         assert b"the_kernel" in build_object(triple, isa, "the_kernel", *kernel)

@@ -12,7 +12,7 @@ from puna.kernels.cuda.row_plans import plan_blend, plan_delta_net, plan_groupin
 from puna.kernels.cuda.units import weights_program
 from puna.kernels.formats import FORMATS
 from puna.kernels.formats.cache import CACHE_TYPES
-from puna.kernels.operands import Attention, DeltaNet, Gate, Norm, Rows
+from puna.kernels.operands import Attention, Gate, Norm, Recurrence, Rows
 from puna.kernels.step import StepShape
 
 compiler = pytest.importorskip("puna.kernels.cuda.compiler", reason="needs NVRTC, which the extra `lint` has")
@@ -57,10 +57,10 @@ def test_experts_and_row_kernels(device):
         ending = "GATE_PAIRS" if normalize else "ADD"
         product = Product(((FORMATS["Q4_0"], 180),), 2880, 4, normalize, ending, finish, routed)
         assert_compiles(device, plan_matmul(device, product).plan.kernels[-1].program)
-    row, taps = Rows(None, 1, 768, 768), Rows(None, 4, 8192, 8192)
+    row = Rows(None, 1, 768, 768)
     assert_compiles(device, plan_grouping(device, 512, 2880, routed)[0].program)
     assert_compiles(device, plan_blend(device, 1, 768, Norm(row, 1e-5, row), Gate(row, "gelu"), True).program)
-    net = DeltaNet(16, 32, 128, 128, taps, row, row)
+    net = Recurrence(16, 32, 128, 128)
     assert_compiles(device, plan_delta_net(device, StepShape(1, 1, 1, 1, True), net)[0].program)
     drafts = StepShape(4, 1, 4, 1, False)
     attention = Attention(8, 2, 256, 1.0, (1.0,), amplitude=1.2, sharpening=0.1)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from puna.kernels.operands import DeltaNet
+from puna.kernels.operands import DeltaNet, Recurrence
 from puna.kernels.step import PAGE_TOKENS, Span
 from tests.kernels.block_oracle import assert_close, delta_net
 from tests.kernels.harness import fill, record, room_for, same_bits, upload, vector
@@ -21,8 +21,14 @@ class Net:
         taps, step_bias = self.rng.normal(0, 0.5, (4, self.width)), self.rng.standard_normal(heads)
         decay = -np.geomspace(0.003, 30, heads)
         self.weights = taps, decay, step_bias
-        self.net = DeltaNet(*shape, upload(backend, taps), vector(backend, decay), vector(backend, step_bias))
-        self.states, self.history, self.records = backend.grow(None, slots * self.net.state_bytes), {}, {}
+        self.net = DeltaNet(
+            Recurrence(*shape), upload(backend, taps), vector(backend, decay), vector(backend, step_bias)
+        )
+        self.states, self.history, self.records = (
+            backend.grow(None, slots * self.net.sizes.state_bytes),
+            {},
+            {},
+        )
 
     def fresh_rows(self, count):
         """The net's input, and then its rates."""
@@ -127,5 +133,5 @@ def test_extreme_rates_and_rows_of_zeros(backend):
 def test_grown_states_keep_their_contents(backend):
     net = Net(backend, slots=1)
     net.check((9, None, 0))
-    net.states, net.records = backend.grow(net.states, 40 * net.net.state_bytes), {}
+    net.states, net.records = backend.grow(net.states, 40 * net.net.sizes.state_bytes), {}
     net.check((1, 0, 39))

@@ -180,7 +180,7 @@ def test_layers_that_share_a_cache_have_none_and_may_carry_unused_keys(converted
 
 def test_a_recurrent_cache_is_as_large_as_its_kernel_needs(backend, converted):
     decoder = runner_for(converted("qwen35"), backend).decoder
-    assert decoder.architecture.caches[0].bytes == decoder.layers[0].mixer.net.state_bytes
+    assert decoder.architecture.caches[0].bytes == decoder.layers[0].mixer.net.sizes.state_bytes
 
 
 def test_longrope_takes_its_short_factors_for_a_short_context(converted):

@@ -149,29 +149,31 @@ class CpuRecorder:
             )
 
     def recur(self, out: Rows, qkv: Rows, rates: Rows, net: DeltaNet, states: Bytes) -> None:
-        shape = delta_net.Shape(net.key_heads, net.value_heads, net.key_size, net.value_size)
+        sizes = net.sizes
         if not len(self._spans):
             self._spans = np.zeros((self._room.sequences, delta_net.SPAN_WORDS), np.int64)
         arguments: Arguments = {
             "out": out.memory,
             "qkv": qkv.memory,
             "rates": rates.memory,
-            "mixed": self._scratch("mixed", out.count, 4 * shape.mixed_floats),
+            "mixed": self._scratch("mixed", out.count, 4 * delta_net.mixed_floats(sizes)),
             "taps": net.taps.memory,
             "decay": net.decay.memory,
             "step_bias": net.step_bias.memory,
-            "states": _whole_rows(states, net.state_bytes),
+            "states": _whole_rows(states, sizes.state_bytes),
             "spans": self._spans,
             "owners": self._step[self._layout.owners :],
-            "zeros": np.zeros(shape.width, np.float32),
+            "zeros": np.zeros(sizes.channels, np.float32),
             "tokens": self._live_rows(out),
         }
         kernel, blocks = self._compiler.kernel, ceil_div(out.count, TOKENS_PER_ITEM)
         # Whole rows are quicker to read, if there are enough to go round.
-        arguments["item_heads"] = item_heads = net.key_heads if blocks >= 2 * self._pool.threads else 1
-        convolving = Call(kernel(delta_net.convolve, shape), blocks * net.key_heads // item_heads, arguments)
-        recurring = Call(kernel(delta_net.recur, shape), net.value_heads, arguments, self._sequences)
-        remembering = Call(kernel(delta_net.remember, shape), 1, arguments, self._sequences)
+        arguments["item_heads"] = item_heads = sizes.key_heads if blocks >= 2 * self._pool.threads else 1
+        convolving = Call(
+            kernel(delta_net.convolve, sizes), blocks * sizes.key_heads // item_heads, arguments
+        )
+        recurring = Call(kernel(delta_net.recur, sizes), sizes.value_heads, arguments, self._sequences)
+        remembering = Call(kernel(delta_net.remember, sizes), 1, arguments, self._sequences)
         self._stages += [[convolving], [recurring, remembering]]
 
     def attend(

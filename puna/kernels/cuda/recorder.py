@@ -139,7 +139,7 @@ class CudaRecorder:
             *self.held.pointers(qkv, rates, net.taps, net.decay, net.step_bias, convolved, out, states),
             *(qkv.stride, rates.stride, net.taps.stride, out.stride),
         )
-        self.add(plan_delta_net(self._device, self._room, net), delta_net)
+        self.add(plan_delta_net(self._device, self._room, net.sizes), delta_net)
 
     def select(self, out: Rows, x: Rows) -> None:
         self._selected = True

@@ -2,7 +2,7 @@
 
 from puna.kernels.cuda.device import Device, Kernel, Program
 from puna.kernels.cuda.matmul_plan import FEW_TOKENS, Routed
-from puna.kernels.operands import DeltaNet, Gate, Norm
+from puna.kernels.operands import Gate, Norm, Recurrence
 from puna.kernels.rounding import ceil_div
 from puna.kernels.step import StepShape
 
@@ -36,12 +36,12 @@ def plan_blend(
     return _kernel(device, program, "blend", rows, ceil_div(rows * ceil_div(width, run) * team, THREADS))
 
 
-def plan_delta_net(device: Device, room: StepShape, net: DeltaNet) -> tuple[Kernel, Kernel]:
+def plan_delta_net(device: Device, room: StepShape, net: Recurrence) -> tuple[Kernel, Kernel]:
     sizes = {"KEY": net.key_size, "VALUE": net.value_size, "CHUNK": CHUNK_TOKENS}
     program = Program.of(
         "delta_net.cu", device, KEY_HEADS=net.key_heads, VALUE_HEADS=net.value_heads, **sizes
     )
-    convolvers = room.tokens * ceil_div(net.taps.width, 4 * THREADS)
+    convolvers = room.tokens * ceil_div(net.channels, 4 * THREADS)
     slabs = room.sequences * net.value_heads * net.value_size // 32
     shared = min(CHUNK_TOKENS, 1 if room.generating else room.tokens) * (2 * net.key_size + 36) * 4
     return (

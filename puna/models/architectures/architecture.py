@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from puna.errors import PunaError
 from puna.kernels.formats.cache import CacheType
-from puna.kernels.operands import Activation, Attention
+from puna.kernels.operands import Activation, Attention, Recurrence
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -54,20 +54,6 @@ class Traits:
     @property
     def epsilon_key(self) -> str:
         return f"attention.layer_norm{'' if self.layer_norm else '_rms'}_epsilon"
-
-
-class Recurrence(NamedTuple):
-    """The sizes of a `DeltaNet`."""
-
-    key_heads: int
-    value_heads: int
-    key_size: int
-    value_size: int
-
-    @property
-    def channels(self) -> int:
-        """Queries, keys and values."""
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
 @dataclass(frozen=True)
@@ -142,8 +128,7 @@ class Architecture:
         def cache(index: int, mixer: Attention | Recurrence) -> Cache:
             if isinstance(mixer, Attention):
                 return Cache(index, "windowed" if mixer.window else "full", mixer.window, mixer.page_bytes)
-            state = mixer.value_heads * mixer.key_size * mixer.value_size + 3 * mixer.channels
-            return Cache(index, "recurrent", 0, 4 * state)
+            return Cache(index, "recurrent", 0, mixer.state_bytes)
 
         return tuple(cache(i, layer.mixer) for i, layer in enumerate(self.layers) if layer.owner == i)
 

@@ -7,7 +7,8 @@ from math import prod
 import numpy as np
 
 from puna.kernels.formats import Tensor
-from puna.models.architectures.architecture import Architecture, Recurrence, Traits
+from puna.kernels.operands import Recurrence
+from puna.models.architectures.architecture import Architecture, Traits
 from puna.models.architectures.config import layer_types, rope_settings
 from puna.models.architectures.family import Draft, Family
 from puna.models.architectures.settings import MAX_HEADS, MAX_WIDTH
