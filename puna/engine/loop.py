@@ -44,7 +44,11 @@ class Engine:
         self._news: dict[Request, None] = {}
 
     def submit(self, request: Request) -> None:
-        self._runner.check_tokens(request.tokens)
+        try:
+            self._runner.check_tokens(request.tokens)
+        except PunaError:
+            request.finish = "cancelled"  # so that closing it later leaves the engine nothing to do
+            raise
         if len(request.tokens) >= request.max_length:
             request.finish = "length"
         self._arrived.append(request)

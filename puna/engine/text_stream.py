@@ -8,6 +8,8 @@ from puna.errors import PunaError
 
 class TextStream:
     def __init__(self, stops: Sequence[str]) -> None:
+        if not all(isinstance(stop, str) for stop in stops):
+            raise PunaError("a stop string should be text")
         if "" in stops:
             raise PunaError("a stop string cannot be empty")
         self._stops = stops
