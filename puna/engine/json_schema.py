@@ -1,6 +1,7 @@
 """A caller's JSON schema, narrowed so that an answer under it comes to an end."""
 
 import json
+from itertools import product
 from typing import Any
 
 from puna.errors import PunaError
@@ -11,6 +12,8 @@ Schema = dict[str, Any]
 _STYLE = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}"}
 _BY_NAME = ("properties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf")
+_IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
+"""Types that a schema may leave out. Strictly it then allows any other value, such as a string of prose."""
 _HARMLESS = {"type", "title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 
 
@@ -25,6 +28,9 @@ def narrowed(text: str) -> str:
     if not any(map(_combines, parts := _parts(schema))):
         for part in filter(_is_complete, parts):
             part.setdefault("additionalProperties", False)
+        for part, (keyword, kind) in product(parts, _IMPLIED.items()):
+            if keyword in part:
+                part.setdefault("type", kind)
     return json.dumps(schema | {"x-guidance": _STYLE})
 
 

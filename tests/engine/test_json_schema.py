@@ -40,6 +40,14 @@ def test_a_schema_that_asks_for_other_properties_gets_them(schema):
     assert accepts(Constraint.json(schema), MORE)
 
 
+@pytest.mark.parametrize(
+    ("schema", "meant"), [({"properties": A["properties"]}, LISTED), ({"items": A}, "[]")]
+)
+def test_a_schema_without_a_type_means_an_object_or_an_array(schema, meant):
+    assert accepts(Constraint.json(schema), meant)
+    assert not accepts(Constraint.json(schema), '"prose"')
+
+
 @pytest.mark.parametrize("fault", [{"properties": [1]}, {"required": 1}, {"required": [[]]}, {"anyOf": 1}])
 def test_a_malformed_schema_gets_one_line(fault):
     with pytest.raises(PunaError, match="JSON schema cannot be used"):
