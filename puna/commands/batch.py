@@ -65,6 +65,8 @@ def batch(
         lines = output.resume(read_lines(file), settings, _settings_key(setup, sampled_fingerprint(source)))
         if output.records:
             terminal.note(f"{results} has {output.records:,} records already")
+        elif total == 0:
+            terminal.note(f"{requests} has no requests")
         if output.records != total:
             if on_ray:
                 portable = replace(setup, load=_anywhere(load), chat=_anywhere(chat))

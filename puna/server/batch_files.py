@@ -19,6 +19,7 @@ from puna.server.requests import MAX_BYTES
 from puna.text_file import check_start
 
 _HEAD = re.compile(rb'\{"line": (\d+), "key": "([0-9a-f]{8})-[0-9a-f]{12}", ')
+_ARRAY = re.compile(rb"\s*\[\s*(\{|$)")
 _BREAKS = re.compile("[\x7f-\x9f\u2028\u2029]")
 """JSON lets them stand in a string, but some readers end a line there, and terminals obey some."""
 
@@ -37,6 +38,10 @@ def read_lines(file: BinaryIO, first: int = 1) -> Iterator[Line]:
             return
         if number == 1:
             check_start(text, file.name)
+            if _ARRAY.match(text.removeprefix(codecs.BOM_UTF8)):
+                raise PunaError(
+                    f"{file.name} is one JSON array; give a request on each line, as jq -c '.[]' does"
+                )
         while rest and not rest.endswith(b"\n"):
             rest = file.readline(1 << 16)
         if len(text) > MAX_BYTES or (text := text.removeprefix(codecs.BOM_UTF8).strip()):

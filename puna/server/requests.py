@@ -202,7 +202,7 @@ def decode(data: bytes) -> dict[str, Any]:
 
 
 def parse(kind: type[Request], body: dict[str, Any]) -> Request:
-    body = {key: value for key, value in body.items() if value is not None}
+    body = {key: _whole(value) for key, value in body.items() if value is not None}
     sampling = {field.name: body.pop(field.name) for field in fields(Sampling) if field.name in body}
     if len(limits := sorted(body.keys() & {"max_completion_tokens", "max_tokens", "n_predict"})) > 1:
         raise RequestError(f"give only one of {' and '.join(limits)}", param=limits[1])
@@ -225,6 +225,11 @@ def parse(kind: type[Request], body: dict[str, Any]) -> Request:
         sampling["seed"] = None if seed == -1 else seed % 2**64
     request._sampling = sampling
     return request
+
+
+def _whole(value: Any) -> Any:
+    """A table's column of whole numbers is exported as 16.0 and so on, once it has an empty cell."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _biases(given: Any) -> dict[int, Any]:

@@ -119,6 +119,20 @@ def test_a_file_as_people_save_it(puna, refusal, job):
     assert "UTF-16" in refusal(*command)
 
 
+def test_a_table_as_programs_export_it(puna, refusal, job):
+    command, requests, results = job
+    rows = [{"prompt": "a", "max_tokens": 3.0, "seed": 1.0, "top_k": None, "ignore_eos": True}]
+    for indent in (None, 2):
+        requests.write_text(json.dumps(rows, indent=indent), "utf-8-sig")
+        assert "one JSON array" in refusal(*command) and not results.exists()
+    write_lines(requests, [])
+    assert "has no requests" in puna(*command).err
+    write_lines(requests, [*rows, {"prompt": "a", "max_tokens": 3.5}])
+    puna(*command)
+    whole, broken = records(results)
+    assert whole["usage"]["completion_tokens"] == 3 and broken["error"]["param"] == "max_tokens"
+
+
 def test_it_resumes_from_any_cut_and_after_lines_are_added(puna, job):
     command, requests, results = job
     write_lines(requests, echoes(3))
