@@ -46,6 +46,9 @@ def batched_bench(
     """Time many sequences that generate together.
 
     -npp, -ntg and -npl take lists (1,2,4) and ranges (1-64*2), and all combinations run.
+
+    Examples:
+      puna batched-bench -m model.gguf -npp 128 -ntg 32 -npl 1,2,4,8
     """
     from puna.engine.timing import BatchedTest, time_batched_test
     from puna.kernels.step import PAGE_TOKENS

@@ -57,6 +57,10 @@ def bench(
     """Time prompt processing and generation.
 
     Every setting takes lists (16,32) and ranges (1-8, 0-4096+1024, 16-2048*2), and all combinations run.
+
+    Examples:
+      puna bench -m model.gguf
+      puna bench -m random:llama-1b:Q4_K_M -p 512 -n 0 -ub 16-256*4 -o jsonl > results.jsonl
     """
     from puna.commands import bench_rows, bench_tables
     from puna.engine.devices import gpu_index
