@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import isfinite
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from puna.errors import PunaError
 from puna.models.architectures import Architecture, outline
@@ -35,9 +37,9 @@ def adapted(source: ModelSource, adapters: Sequence[Lora] | os.PathLike[str]) ->
                 f"{os.fspath(path)}: the scale of an adapter should be a finite number, not {scale}"
             )
         for name, term in _terms(read_gguf(Path(path)), scale, source, outline(source)):
-            had = [terms[name]] if name in terms else []
-            downs, ups = zip(*had, term, strict=True)
-            terms[name] = LowRank(np.vstack(downs), np.hstack(ups))
+            if earlier := terms.get(name):
+                term = LowRank(np.vstack([earlier.down, term.down]), np.hstack([earlier.up, term.up]))
+            terms[name] = term
     return replace(source, adapters=terms) if adapters else source
 
 
@@ -67,21 +69,19 @@ def _terms(
         rank = adapter.tensors.get(f"{name}.lora_b", base.tensors[name]).shape[-1]
         if rank > MAX_RANK and f"{name}.lora_b" in adapter.tensors:
             raise adapter.error(f"the term for {name} has rank {rank}, and the limit is {MAX_RANK}")
+        (rows, columns), embedding = shape, name == "token_embd.weight"
         # An embedding's first half has a row for each token.
-        shapes = (
-            ((shape[1], rank), (shape[0], rank))
-            if name == "token_embd.weight"
-            else ((shape[0], rank), (rank, shape[1]))
-        )
-        b, a = (
-            floats(adapter.tensor(f"{name}.lora_{half}", *size)).reshape(size)
-            for half, size in zip("ba", shapes, strict=True)
-        )
+        b = _matrix(adapter, f"{name}.lora_b", (columns, rank) if embedding else (rows, rank))
+        a = _matrix(adapter, f"{name}.lora_a", (rows, rank) if embedding else (rank, columns))
         with np.errstate(all="ignore"):
-            term = LowRank(a.astype(np.float16), (b * (scale * (alpha / rank or 1))).astype(np.float16))
-        if not all(np.isfinite(half).all() for half in term):
+            a, b = a.astype(np.float16), (b * (scale * (alpha / rank or 1))).astype(np.float16)
+        if not (np.isfinite(a).all() and np.isfinite(b).all()):
             raise adapter.error(f"at a scale of {scale:g}, the term for {name} is NaN or too large")
-        yield name, LowRank(term.up.T, term.down) if name == "token_embd.weight" else term
+        yield name, LowRank(down=b.T, up=a) if embedding else LowRank(down=a, up=b)
+
+
+def _matrix(adapter: ModelSource, name: str, shape: tuple[int, int]) -> NDArray[Any]:
+    return floats(adapter.tensor(name, *shape)).reshape(shape)
 
 
 def _adaptable(name: str, architecture: Architecture) -> bool:

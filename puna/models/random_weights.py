@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor, scaled
 from puna.models.architectures import outline, rotary
-from puna.models.conversion.mixes import favoured
+from puna.models.conversion.mixes import always_f32, favoured
 from puna.models.random_shapes import SHAPES, Settings, Shape
 from puna.models.rearranging import of_floats
 from puna.models.source import ModelSource, Value
@@ -31,7 +31,6 @@ MIXES = (*FORMATS, "Q4_K_M", "Q5_K_M")
 
 _SCALE_OFFSETS = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208, "TQ1_0": 52, "TQ2_0": 64}
 """Where a block has its f16 scale, if not first. A format with a minimum has that one next."""
-_FLOATS = ("ffn_gate_inp.weight", "ssm_conv1d.weight", "position_embd.weight")
 _FOR_ODD_WIDTHS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1"}
 
 
@@ -57,10 +56,11 @@ def random_source(path: Path, shape: Shape, mix: str) -> ModelSource:
     if not shape.tied:
         shapes["output.weight"] = shapes["token_embd.weight"]
     tensors = {}
-    for layer in range(5, shape.layers, 6) if shape.family == "gemma4" else ():
-        # Without a window, a quarter of a head turns, and the keys serve as values.
-        tensors[rotary.DIVISORS] = of_floats(np.repeat([1, 1e30, 1e30, 1e30], shape.head_size // 8))
-        del shapes[f"blk.{layer}.attn_v.weight"]
+    if shape.family == "gemma4":
+        for layer in range(5, shape.layers, 6):
+            # Without a window, a quarter of a head turns, and the keys serve as values.
+            tensors[rotary.DIVISORS] = of_floats(np.repeat([1, 1e30, 1e30, 1e30], shape.head_size // 8))
+            del shapes[f"blk.{layer}.attn_v.weight"]
     groups: dict[tuple[str, float], dict[str, tuple[int, ...]]] = defaultdict(dict)
     for name, dimensions in shapes.items():
         if name.endswith("ssm_a"):
@@ -117,8 +117,9 @@ def random_blocks(
         return decode(format, blocks[:2048])
 
     # Weights are linear in the scale and the minimum, so a sample of each part shows how to centre them.
-    centred = format.has_minimum and format.bits > 1  # Q1_0's minimum is its scale
-    unit = [1.0, -float(sample(1, 0).mean() / sample(0, 1).mean())] if centred else [1.0]
+    unit = [1.0]
+    if format.has_minimum and format.bits > 1:  # Q1_0's minimum is its scale
+        unit.append(-float(sample(1, 0).mean() / sample(0, 1).mean()))
     _set_factors(format, blocks, np.multiply(unit, deviation / sample(*unit).std()).tolist())
     if format.name in ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL"):  # lopsided levels, so scales take both signs
         blocks[:, 1] ^= generator.integers(2, size=block_count, dtype=np.uint8) << 7
@@ -136,11 +137,12 @@ def _set_factors(format: Format, blocks: NDArray[np.uint8], factors: Sequence[fl
         nibbles = halves.view(np.uint16) >> np.arange(0, 16, 4) & 15
         blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
     else:
-        blocks[:, _SCALE_OFFSETS.get(format.name, 0) :][:, : halves.nbytes] = halves.view(np.uint8)
+        at = _SCALE_OFFSETS.get(format.name, 0)
+        blocks[:, at : at + halves.nbytes] = halves.view(np.uint8)
 
 
 def _format_of(tensor: str, dimensions: tuple[int, ...], shape: Shape, mix: str) -> str:
-    if len(dimensions) == 1 or not tensor.endswith("weight") or tensor.endswith(_FLOATS):
+    if always_f32(tensor, dimensions):
         return "F32"
     name = _mixed_format(tensor, shape, mix)
     return _FOR_ODD_WIDTHS.get(name, "Q8_0") if dimensions[-1] % FORMATS[name].block_weights else name

@@ -18,9 +18,8 @@ def float_bands(tensor: Tensor, weights: int, multiple: int = 1) -> Iterator[Arr
     format, columns = tensor.format, tensor.shape[-1]
     rows = tensor.data.reshape(-1, format.byte_count(columns))
     for band in row_bands(len(rows), columns, weights, multiple):
-        values = (
-            rows[band].view(STORAGE[format.name]) if format.name in STORAGE else decode(format, rows[band])
-        )
+        data = rows[band]
+        values = data.view(STORAGE[format.name]) if format.name in STORAGE else decode(format, data)
         yield values.reshape(-1, columns)
 
 
@@ -32,7 +31,8 @@ def decode(format: Format, blocks: Bytes) -> Floats:
         return scaled.decode(format, blocks)
     if format.name in ("Q1_0", "Q2_0"):  # which gguf lacks
         blocks = blocks.reshape(-1, format.block_bytes)
-        codes = blocks[:, 2:, None] >> np.arange(0, 8, format.bits, dtype=np.uint8) & 2**format.bits - 1
+        shifts = np.arange(0, 8, format.bits, dtype=np.uint8)
+        codes = (blocks[:, 2:, None] >> shifts) & (2**format.bits - 1)
         levels = codes.reshape(len(blocks), -1).astype(np.float32) * (2 if format.bits == 1 else 1) - 1
         weights: Floats = blocks[:, :2].view(np.float16) * levels
         return weights.reshape(-1)

@@ -193,30 +193,37 @@ class Architecture:
                 "ssm_norm": (mixer.value_size,),
                 "ssm_out": (width, mixed),
             }
-        queries, keys = mixed * (1 + traits.gated_attention), mixer.kv_heads * mixer.head_size
-        has = {part for part in "qkv" if f"{block}attn_{part}.weight" in self.present}
+        queries, keys = 2 * mixed if traits.gated_attention else mixed, mixer.kv_heads * mixer.head_size
         if self._fuses(block, "attn_qkv", "attn_q"):
             shapes["attn_qkv"] = (queries + 2 * keys, width)
         else:
             shapes["attn_q"] = (queries, width)
-            parts = "" if not mixer.appends else "k" if traits.value_norm and has == {"q", "k"} else "kv"
-            shapes |= {f"attn_{part}": (keys, width) for part in parts}
+            if mixer.appends:
+                shapes["attn_k"] = (keys, width)
+                has = {part for part in "qkv" if f"{block}attn_{part}.weight" in self.present}
+                if not (traits.value_norm and has == {"q", "k"}):
+                    shapes["attn_v"] = (keys, width)
         if traits.head_norms:
-            shapes |= {f"attn_{part}_norm": (mixer.head_size,) for part in "qk"[: 1 + mixer.appends]}
+            shapes["attn_q_norm"] = (mixer.head_size,)
+            if mixer.appends:
+                shapes["attn_k_norm"] = (mixer.head_size,)
         if traits.sinks:
             shapes["attn_sinks"] = (mixer.heads,)
         return shapes | {"attn_output": (width, mixed)}
 
     def _ffn_shapes(self, block: str, layer: Layer) -> Shapes:
         traits, width, hidden = self.traits, self.width, layer.ffn_width
-        norms = [traits.ffn_norm, *["post_attention_norm", "post_ffw_norm"] * traits.post_norms]
+        norms = [traits.ffn_norm]
+        if traits.post_norms:
+            norms += ["post_attention_norm", "post_ffw_norm"]
         shapes: Shapes = {}
         if hidden:
             kind = "_shexp" if layer.mixture and not traits.post_norms else ""
             fused = "ffn_up" in traits.fused
             if traits.gated and not fused:
                 shapes[f"ffn_gate{kind}"] = (hidden, width)
-            shapes |= {f"ffn_up{kind}": (hidden * (1 + fused), width), f"ffn_down{kind}": (width, hidden)}
+            shapes[f"ffn_up{kind}"] = (2 * hidden if fused else hidden, width)
+            shapes[f"ffn_down{kind}"] = (width, hidden)
             if kind:
                 shapes["ffn_gate_inp_shexp"] = (width,)
         if layer.mixture:

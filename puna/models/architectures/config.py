@@ -1,15 +1,18 @@
 """The keys of a checkpoint's config.json that all families share, as the GGUF keys that say the same."""
 
-from math import log, sqrt
-
 import numpy as np
 from numpy.typing import NDArray
 
-from puna.kernels.formats import Tensor
-from puna.models.architectures import rotary
 from puna.models.architectures.family import Draft, Family
-from puna.models.architectures.settings import MAX_CONTEXT, MAX_HEADS, MAX_LAYERS, MAX_VOCABULARY, MAX_WIDTH
-from puna.models.rearranging import of_floats
+from puna.models.architectures.rotary_config import rope_metadata
+from puna.models.architectures.settings import (
+    MAX_CONTEXT,
+    MAX_HEADS,
+    MAX_LAYERS,
+    MAX_VOCABULARY,
+    MAX_WIDTH,
+    all_but_every,
+)
 from puna.models.source import Fields, Value
 
 _SIZES = {
@@ -52,9 +55,8 @@ def start_draft(config: Fields, family: Family) -> Draft:
         local = config.section("rope_parameters").section("sliding_attention")
         if local.text("rope_type", "default") != "default":
             raise config.error("RoPE scaling in layers with a window cannot be converted")
-        rope["rope.freq_base_swa"] = local.positive(
-            "rope_theta", config.positive("rope_local_base_freq", 1e4)
-        )
+        base = config.positive("rope_local_base_freq", 1e4)
+        rope["rope.freq_base_swa"] = local.positive("rope_theta", base)
     return Draft(config, metadata | rope, tensors)
 
 
@@ -62,83 +64,8 @@ def layer_types(config: Fields, kind: str, period: int) -> NDArray[np.bool_]:
     """Which layers are of this kind, not full attention: those listed, or all but each `period`-th."""
     count = config.integer("num_hidden_layers")
     if not config.has("layer_types"):
-        return np.array([(index + 1) % period != 0 for index in range(count)])
+        return all_but_every(period, count)
     types = config.texts("layer_types")
     if len(types) != count or any(name not in (kind, "full_attention") for name in types):
         raise config.error(f"layer_types should be {kind} or full_attention for each of {count} layers")
     return np.array([name == kind for name in types])
-
-
-def rope_settings(config: Fields) -> Fields:
-    """Of the layers with no window. Older checkpoints keep some of them among the other keys."""
-    own = config.section("rope_scaling" if config.metadata.get("rope_scaling") else "rope_parameters")
-    own = own.section("full_attention") if own.has("full_attention") else own
-    keys = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    return Fields(
-        config.path, {key: config.metadata[key] for key in keys if config.has(key)} | dict(own.metadata)
-    )
-
-
-def rope_metadata(
-    config: Fields, size: int, partial: bool = False
-) -> tuple[dict[str, Value], dict[str, Tensor]]:
-    """For heads of this size. Unless the family is `partial`, it turns all of a head."""
-    rope = rope_settings(config)
-    base, share = rope.positive("rope_theta", 10_000), rope.positive("partial_rotary_factor", 1)
-    kind = "longrope" if rope.has("long_factor") else rope.text("rope_type", rope.text("type", "default"))
-    dimensions = int(size * share) if partial else size
-    if share > 1 or (share < 1 and not partial and kind != "proportional"):
-        raise config.error("a checkpoint with this partial_rotary_factor cannot be converted")
-    scaling: dict[str, Value] = {}
-    divisors = {}
-    match kind:
-        case "default":
-            pass
-        case "linear":
-            scaling = {"type": "linear", "factor": rope.positive("factor")}
-        case "yarn" | "longrope":
-            scaling = _stretching(rope, kind, config.integer("max_position_embeddings"))
-            if kind == "longrope":
-                names = {rotary.SHORT: "short_factor", rotary.LONG: "long_factor"}
-                divisors = {name: rope.numbers(key, dimensions // 2) for name, key in names.items()}
-        case "proportional":
-            turns = np.arange(dimensions // 2) < int(share * size // 2)
-            divisors = {rotary.DIVISORS: np.where(turns, rope.positive("factor", 1), 1e30)}
-        case "llama3":
-            # Pairs that turn often within the original context keep their rate; those that turn seldom are
-            # slowed by the whole factor.
-            frequencies = base ** -(np.arange(0, dimensions, 2) / dimensions)
-            cycles = rope.positive("original_max_position_embeddings") * frequencies / (2 * np.pi)
-            kept = np.interp(
-                cycles, [rope.positive("low_freq_factor"), rope.positive("high_freq_factor")], [0, 1]
-            )
-            divisors = {rotary.DIVISORS: 1 / (kept + (1 - kept) / rope.positive("factor"))}
-        case _:
-            raise config.error(f"RoPE scaling of type {kind!r} cannot be converted")
-    metadata: dict[str, Value] = {"rope.freq_base": base, "rope.dimension_count": dimensions}
-    metadata |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
-    return metadata, {name: of_floats(values) for name, values in divisors.items()}
-
-
-def _stretching(rope: Fields, kind: str, context: int) -> dict[str, Value]:
-    """YaRN's keys or LongRoPE's. GGUF's attn_factor multiplies the amplitude that YaRN has in any case."""
-    original = rope.integer("original_max_position_embeddings", context, low=2)
-    factor = rope.positive("factor", context / original)
-    keys: dict[str, Value] = {"type": kind, "original_context_length": original}
-    if kind == "longrope":
-        return keys | {
-            "attn_factor": rope.positive("attention_factor", sqrt(1 + log(max(factor, 1), original)))
-        }
-    amplitude = usual = rotary.yarn_amplitude(factor)
-    if rope.number("mscale", 0) and rope.number("mscale_all_dim", 0):
-        above, below = (
-            rotary.yarn_amplitude(factor, rope.positive(key)) for key in ("mscale", "mscale_all_dim")
-        )
-        amplitude = above / below
-    return keys | {
-        "factor": factor,
-        "attn_factor": rope.positive("attention_factor", amplitude) / usual,
-        "yarn_beta_fast": rope.number("beta_fast", 0) or 32.0,
-        "yarn_beta_slow": rope.number("beta_slow", 0) or 1.0,
-        "yarn_truncate": rope.flag("truncate", True),
-    }

@@ -4,10 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from puna.errors import PunaError
 from puna.kernels.formats import Tensor
 from puna.models.architectures.architecture import Architecture, Traits
-from puna.models.rearranging import half_of
+from puna.models.rearranging import computed, half_of
 from puna.models.source import Fields, ModelSource, Value
+
+
+def unconvertible(config: Fields, key: str) -> PunaError:
+    return config.error(f"a checkpoint with this {key} cannot be converted")
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,10 @@ class Draft:
 
     def change(self, endings: str | tuple[str, ...], change: Callable[[Tensor], Tensor]) -> None:
         self.tensors.update({name: change(t) for name, t in self.tensors.items() if name.endswith(endings)})
+
+    def add_one(self, endings: str | tuple[str, ...]) -> None:
+        """To the weights of norms that a checkpoint stores less one."""
+        self.change(endings, lambda tensor: computed(tensor, lambda values: values + 1))
 
     def take(self, ending: str) -> Iterator[tuple[str, Tensor]]:
         """Removes each tensor whose name ends so, and gives it with the rest of its name."""

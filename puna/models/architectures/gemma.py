@@ -1,11 +1,9 @@
 """Gemma 2 and 3."""
 
 from dataclasses import replace
-from functools import partial
 
 from puna.models.architectures.architecture import Architecture, Traits
 from puna.models.architectures.family import Draft, Family
-from puna.models.rearranging import computed
 from puna.models.source import ModelSource
 
 
@@ -22,7 +20,7 @@ def convert(draft: Draft) -> None:
     draft.metadata["attention.scale"] = config.positive("query_pre_attn_scalar") ** -0.5
     for key in ("attn_logit_softcapping", "final_logit_softcapping"):
         draft.metadata[key] = config.number(key, 0.0)
-    draft.change("_norm.weight", partial(computed, change=lambda values: values + 1))
+    draft.add_one("_norm.weight")
     if config.flag("tie_word_embeddings"):
         draft.tensors.pop("output.weight", None)  # which llama.cpp would refuse
 

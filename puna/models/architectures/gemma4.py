@@ -6,9 +6,10 @@ import numpy as np
 
 from puna.kernels.operands import Attention
 from puna.models.architectures.architecture import Architecture
-from puna.models.architectures.config import layer_types, rope_metadata
-from puna.models.architectures.family import Draft, Family
+from puna.models.architectures.config import layer_types
+from puna.models.architectures.family import Draft, Family, unconvertible
 from puna.models.architectures.gemma import GEMMA3
+from puna.models.architectures.rotary_config import rope_metadata
 from puna.models.architectures.settings import MAX_FFN_WIDTH, widths
 from puna.models.source import Fields, ModelSource
 
@@ -36,13 +37,15 @@ def refine(model: ModelSource, architecture: Architecture) -> Architecture:
 def convert(draft: Draft) -> None:
     config, metadata = draft.config, draft.metadata
     if config.metadata.get("use_bidirectional_attention") == "all":
-        raise config.error("a checkpoint with this use_bidirectional_attention cannot be converted")
+        raise unconvertible(config, "use_bidirectional_attention")
     windowed = layer_types(config, "sliding_attention", 6)
     windowed[-1] = False
     size, kv_heads = config.integer("head_dim"), config.integer("num_key_value_heads")
     full_size, full_kv_heads = _full_heads(config, len(windowed) - 1)
     shared = config.integer("num_kv_shared_layers", 0)
-    doubled = config.flag("use_double_wide_mlp", False) & (np.arange(len(windowed)) >= len(windowed) - shared)
+    ffn_widths = np.full(len(windowed), config.integer("intermediate_size"))
+    if config.flag("use_double_wide_mlp", False) and shared:
+        ffn_widths[-shared:] *= 2
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
         metadata |= {key: full_size, f"{key}_swa": size}
     metadata |= {
@@ -50,7 +53,7 @@ def convert(draft: Draft) -> None:
         "attention.sliding_window_pattern": windowed,
         "attention.head_count_kv": np.where(windowed, kv_heads, full_kv_heads).astype(np.int32),
         "attention.shared_kv_layers": shared,
-        "feed_forward_length": (config.integer("intermediate_size") << doubled).astype(np.int32),
+        "feed_forward_length": ffn_widths.astype(np.int32),
         "embedding_length_per_layer_input": config.integer("hidden_size_per_layer_input", 0),
         "final_logit_softcapping": config.number("final_logit_softcapping", 0.0),
     }

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from puna.models.architectures import llama, rotary
 from puna.models.architectures.architecture import Architecture
-from puna.models.architectures.config import rope_settings
 from puna.models.architectures.family import Draft, Family
+from puna.models.architectures.rotary_config import rope_settings
 from puna.models.source import ModelSource
 
 

@@ -9,17 +9,17 @@ import numpy as np
 from puna.kernels.formats import Tensor
 from puna.kernels.operands import Recurrence
 from puna.models.architectures.architecture import Architecture, Traits
-from puna.models.architectures.config import layer_types, rope_settings
+from puna.models.architectures.config import layer_types
 from puna.models.architectures.family import Draft, Family
-from puna.models.architectures.settings import MAX_HEADS, MAX_WIDTH
+from puna.models.architectures.rotary_config import rope_settings
+from puna.models.architectures.settings import MAX_HEADS, MAX_WIDTH, all_but_every
 from puna.models.rearranging import computed, reordered
 from puna.models.source import ModelSource
 
 
 def refine(model: ModelSource, architecture: Architecture) -> Architecture:
-    key_heads, heads = (
-        model.integer(f"ssm.{key}", low=1, high=MAX_HEADS) for key in ("group_count", "time_step_rank")
-    )
+    key_heads = model.integer("ssm.group_count", low=1, high=MAX_HEADS)
+    heads = model.integer("ssm.time_step_rank", low=1, high=MAX_HEADS)
     key_size, width = model.integer("ssm.state_size"), model.integer("ssm.inner_size", low=1, high=MAX_WIDTH)
     if key_size not in (32, 64, 128) or width % (32 * heads) or heads % key_heads:
         raise model.error(
@@ -29,7 +29,7 @@ def refine(model: ModelSource, architecture: Architecture) -> Architecture:
     model.integer("ssm.conv_kernel", low=4, high=4)
     net, blocks = Recurrence(key_heads, heads, key_size, width // heads), model.integer("block_count")
     period = model.integer("full_attention_interval", 4, low=1)
-    recurrent = [(index + 1) % period for index in range(blocks)]
+    recurrent = all_but_every(period, blocks).tolist()
     if model.has("attention.recurrent_layers"):
         recurrent = model.integers("attention.recurrent_layers", blocks)
     layers = (
@@ -64,24 +64,20 @@ def convert(draft: Draft) -> None:
         order = np.arange(heads // key_heads * key_heads * run).reshape(key_heads, -1, run).swapaxes(0, 1)
         return reordered(tensor, np.append(np.arange(start), start + order), columns)
 
-    draft.change(
-        "ssm_conv1d.weight",
-        lambda taps: (
-            replace(taps, shape=taps.shape[:1] + taps.shape[2:]) if taps.shape[1:2] == (1,) else taps
-        ),
-    )
-    draft.change(
-        ("attn_qkv.weight", "ssm_conv1d.weight"), partial(dealt, run=size, start=2 * key_heads * key_size)
-    )
+    def squeezed(taps: Tensor) -> Tensor:
+        """torch gives a convolution a second dimension, for the inputs of each channel."""
+        return replace(taps, shape=taps.shape[:1] + taps.shape[2:]) if taps.shape[1:2] == (1,) else taps
+
+    draft.change("ssm_conv1d.weight", squeezed)
+    values_start = 2 * key_heads * key_size
+    draft.change(("attn_qkv.weight", "ssm_conv1d.weight"), partial(dealt, run=size, start=values_start))
     draft.change("attn_gate.weight", partial(dealt, run=size))
     draft.change("ssm_out.weight", partial(dealt, run=size, columns=True))
     draft.change(("ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias"), partial(dealt, run=1))
     draft.change("ssm_a", partial(computed, change=lambda values: -np.exp(values)))
     draft.change("ffn_gate_inp_shexp.weight", lambda gate: replace(gate, shape=(prod(gate.shape),)))
     norms = ("attn_norm", "attention_norm", "q_norm", "k_norm", "output_norm")
-    draft.change(
-        tuple(f"{norm}.weight" for norm in norms), partial(computed, change=lambda values: values + 1)
-    )
+    draft.add_one(tuple(f"{norm}.weight" for norm in norms))
 
 
 # Positions have several dimensions, but those of text are all equal, which makes this plain RoPE.

@@ -31,7 +31,7 @@ def rotation(
     divisors = _divisors(model, dimensions // 2) if scaled else np.ones(1)
     if not (base > 1 and (divisors > 1e-9).all()):
         raise model.error(f"{model.prefix}rope.freq_base should be above 1, and RoPE's factors positive")
-    frequencies = base ** (-np.arange(0, dimensions, 2) / dimensions) / divisors
+    frequencies = plain_frequencies(dimensions, base) / divisors
     frequencies[frequencies < 1e-25] = 0  # a divisor of 1e30 marks a pair that stands still
     amplitude = model.factor("rope.scaling.attn_factor", 1.0) or 1.0
     if scaling != "yarn" or not scaled:
@@ -39,6 +39,10 @@ def rotation(
     damping = yarn_amplitude(factor, model.factor("rope.scaling.yarn_log_multiplier", 0.0))
     slowed = _yarn_shares(model, dimensions, base)
     return frequencies * (1 - slowed + slowed / factor), amplitude * yarn_amplitude(factor) / damping
+
+
+def plain_frequencies(dimensions: int, base: float) -> NDArray[np.float64]:
+    return base ** (-np.arange(0, dimensions, 2) / dimensions)
 
 
 def unturned(attention: Attention) -> Attention:

@@ -1,5 +1,8 @@
 """The GGUF keys that all families share, read as llama.cpp reads them."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from puna.kernels.operands import Attention
 from puna.models.architectures import rotary
 from puna.models.architectures.architecture import Architecture, Layer, Mixture, Traits
@@ -63,6 +66,11 @@ def widths(model: ModelSource, key: str, count: int, low: int = 1, high: int = M
     return values
 
 
+def all_but_every(period: int, count: int) -> NDArray[np.bool_]:
+    """A flag for each layer, which is false for the last of each period."""
+    return np.array([(index + 1) % period != 0 for index in range(count)])
+
+
 def _mixture(model: ModelSource, outer_width: int) -> Mixture:
     count = model.integer("expert_count", high=1024)
     key = "expert_feed_forward_length" if model.has("expert_feed_forward_length") else "feed_forward_length"
@@ -78,9 +86,10 @@ def _windows(model: ModelSource, traits: Traits, blocks: int) -> list[int]:
     window = model.integer("attention.sliding_window", 0, high=MAX_CONTEXT)
     key = "attention.sliding_window_pattern"
     if model.is_list(key):
-        return [window * bool(flag) for flag in model.integers(key, blocks)]
-    period = model.integer(key, traits.window_period)
-    return [window * (not period or index % period < period - 1) for index in range(blocks)]
+        return [window if flag else 0 for flag in model.integers(key, blocks)]
+    if period := model.integer(key, traits.window_period):
+        return [window if flag else 0 for flag in all_but_every(period, blocks)]
+    return [window] * blocks
 
 
 def _attention(

@@ -1,10 +1,9 @@
 """SmolLM3, in which every fourth layer knows no positions."""
 
-import numpy as np
-
 from puna.models.architectures import rotary
 from puna.models.architectures.architecture import Architecture
-from puna.models.architectures.family import Draft, Family
+from puna.models.architectures.family import Draft, Family, unconvertible
+from puna.models.architectures.settings import all_but_every
 from puna.models.source import ModelSource
 
 
@@ -14,11 +13,9 @@ def refine(model: ModelSource, architecture: Architecture) -> Architecture:
 
 def convert(draft: Draft) -> None:
     config, count = draft.config, draft.config.integer("num_hidden_layers")
-    if (
-        config.has("no_rope_layers")
-        and (config.numbers("no_rope_layers", count) != (np.arange(count) % 4 != 3)).any()
-    ):
-        raise config.error("a checkpoint with this no_rope_layers cannot be converted")
+    key = "no_rope_layers"
+    if config.has(key) and (config.numbers(key, count) != all_but_every(4, count)).any():
+        raise unconvertible(config, key)
 
 
 FAMILIES = [

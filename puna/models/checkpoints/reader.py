@@ -10,7 +10,7 @@ from puna.kernels.formats import FORMATS, Tensor
 from puna.kernels.operands import Attention
 from puna.models.architectures import FAMILIES, Architecture, check_tensors, outline
 from puna.models.architectures.config import start_draft
-from puna.models.architectures.family import Draft, Family
+from puna.models.architectures.family import Draft, Family, unconvertible
 from puna.models.checkpoints.json_file import read_fields
 from puna.models.checkpoints.safetensors_file import read_stored
 from puna.models.checkpoints.scaled import logical_tensors, quantization
@@ -89,7 +89,7 @@ def read_config(folder: Path) -> Fields:
     activation = {} if family.traits.activation == "gelu" else {"hidden_act": "silu"}
     for key, value in {**_FIXED, **activation, **family.fixed}.items():
         if settings.get(key) not in (None, value):
-            raise outer.error(f"a checkpoint with this {key} cannot be converted")
+            raise unconvertible(outer, key)
     return replace(outer, metadata=settings)
 
 
@@ -102,14 +102,15 @@ def _rename(stored: ModelSource, family: Family, draft: Draft) -> dict[str, str]
         if _NOT_WEIGHTS.fullmatch(rest) or (not layer and _NOT_TEXT.fullmatch(rest)):
             continue
         if expert := _EXPERT.fullmatch(rest):
-            name = names.get(expert[1] + expert[3], "").removesuffix(".weight")
-            name = name and f"{name}.weight"
+            stack = names.get(expert[1] + expert[3], "").removesuffix(".weight")
+            name = f"{stack}.weight" if stack else ""
         else:
             stem, _, kind = rest.rpartition(".")
             name = names.get(rest) or (f"{names[stem]}.{kind}" if stem in names else "")
-        numeric = tensor.format.name in FORMATS
-        known = name and tensor.shape and (numeric or name.endswith((".blocks", ".scales")))
-        if not known or (name := f"blk.{layer}.{name}" if layer else name) in draft.tensors:
+        readable = tensor.format.name in FORMATS or name.endswith((".blocks", ".scales"))  # MXFP4's parts
+        known = name and tensor.shape and readable
+        name = f"blk.{layer}.{name}" if layer else name
+        if not known or name in draft.tensors:
             raise stored.error(f"tensor {spelling!r} has no place in the {family.name} architecture")
         spellings[name] = spelling
         if expert:
@@ -138,7 +139,6 @@ def _pair_neighbours(draft: Draft, architecture: Architecture) -> None:
         assert isinstance(layer.mixer, Attention)
         for part, heads in ("q", layer.mixer.heads), ("k", layer.mixer.kv_heads):
             order = paired(heads, layer.mixer.head_size, layer.rotated)
-            for name in draft.tensors.keys() & {
-                f"blk.{index}.attn_{part}.{kind}" for kind in ("weight", "bias")
-            }:
-                draft.tensors[name] = reordered(draft.tensors[name], order)
+            for name in f"blk.{index}.attn_{part}.weight", f"blk.{index}.attn_{part}.bias":
+                if name in draft.tensors:
+                    draft.tensors[name] = reordered(draft.tensors[name], order)

@@ -55,13 +55,11 @@ def quantization(config: Fields) -> dict[str, Any]:
         "expert_dtype": (None, "fp8"),
         "format": (None, *_COMPRESSIONS),
     }
-    refused = [
-        f"{key} {settings.get(key)!r}" for key, values in allowed.items() if settings.get(key) not in values
-    ]
-    refused += ["rotated weights"] if settings.get("transform_config") else []
-    refused += [
-        f"{bits!r}-bit weights" for scheme in _schemes(settings) if (bits := scheme.get("num_bits", 8)) != 8
-    ]
+    refused = [f"{key} {settings.get(key)!r}" for key in allowed if settings.get(key) not in allowed[key]]
+    if settings.get("transform_config"):
+        refused.append("rotated weights")
+    widths = (scheme.get("num_bits", 8) for scheme in _schemes(settings))
+    refused += [f"{bits!r}-bit weights" for bits in widths if bits != 8]
     if refused:
         raise config.error(
             f"a quantization_config with {refused[0]} is not supported, only FP8, INT8, HQQ and MXFP4; "
@@ -109,8 +107,10 @@ def _take(tensors: dict[str, Tensor], prefix: str, keys: tuple[str, ...]) -> dic
 
 
 def _read_scaled(codes: Tensor, fields: Mapping[str, Tensor], settings: dict[str, Any], label: str) -> Tensor:
-    name, packed = "FP8" if codes.format.name == "F8_E4M3" else "INT8", codes.format.name == "I32"
-    *stack, rows, columns = shape = (*codes.shape[:-1], codes.format.byte_count(codes.shape[-1]))
+    name = "FP8" if codes.format.name == "F8_E4M3" else "INT8"
+    packed = codes.format.name == "I32"
+    shape = (*codes.shape[:-1], codes.format.byte_count(codes.shape[-1]))
+    *stack, rows, columns = shape
     if name == "INT8" and settings["quant_method"] != "compressed-tensors":
         raise PunaError(f"{label} holds packed FP4, which is not supported")
     declared = fields.get("shape")
@@ -137,12 +137,9 @@ def _read_scaled(codes: Tensor, fields: Mapping[str, Tensor], settings: dict[str
 
 def _schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
     """What compressed-tensors says of each group of weights."""
-    groups = settings.get("config_groups")
-    schemes = (
-        (group.get("weights") for group in groups.values() if isinstance(group, dict))
-        if isinstance(groups, dict)
-        else ()
-    )
+    if not isinstance(groups := settings.get("config_groups"), dict):
+        return []
+    schemes = (group.get("weights") for group in groups.values() if isinstance(group, dict))
     return [scheme for scheme in schemes if isinstance(scheme, dict)]
 
 
@@ -164,13 +161,10 @@ def _read_hqq(fields: Mapping[str, Tensor]) -> Hqq:
     """A layer's settings are stored as small tensors beside its codes."""
 
     def field(key: str, types: Mapping[str, object], count: int | None = None) -> Array:
-        if (
-            key not in fields
-            or fields[key].format.name not in types
-            or count not in (None, prod(fields[key].shape))
-        ):
+        tensor = fields.get(key)
+        if not tensor or tensor.format.name not in types or count not in (None, prod(tensor.shape)):
             raise PunaError(f"{key} is missing or damaged")
-        return as_array(fields[key])
+        return as_array(tensor)
 
     if any(fields[key].data.any() for key in ("quant_scale", "quant_zero") if key in fields):
         raise PunaError("quantized scales and zeros are not supported")
@@ -187,8 +181,7 @@ def _read_hqq(fields: Mapping[str, Tensor]) -> Hqq:
     cells = fields["W_q"].data  # which may be labelled as floats
     if len(cells) != prod(shapes.packed) * np.dtype(shapes.cell).itemsize:
         raise PunaError(f"W_q is not the size that {rows} x {columns} codes of {bits} bits take")
-    matrix = Hqq(
-        cells.view(shapes.cell).reshape(shapes.packed), scale, zero, (rows, columns), bits, group, axis
-    )
+    packed: Array = cells.view(shapes.cell).reshape(shapes.packed)
+    matrix = Hqq(packed, scale, zero, (rows, columns), bits, group, axis)
     checked_layout(matrix)
     return matrix

@@ -38,8 +38,9 @@ _SAMPLING = {
 
 def vocabulary_metadata(folder: Path, config: Fields, size: int) -> dict[str, Value]:
     """`size` is the number of embeddings, which may be more than the number of tokens."""
-    settings = read_json(folder / "special_tokens_map.json", required=False)
-    settings |= read_json(folder / "tokenizer_config.json", required=False)
+    own = read_json(folder / "special_tokens_map.json", required=False)
+    own |= read_json(folder / "tokenizer_config.json", required=False)
+    settings = Fields(folder / "tokenizer_config.json", own)
     generation = read_fields(folder / "generation_config.json", required=False)
     template = check_text(_chat_template(folder, settings))
     if (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists():
@@ -54,7 +55,7 @@ def vocabulary_metadata(folder: Path, config: Fields, size: int) -> dict[str, Va
             raise generation.error("suppress_tokens should be a list of token ids")
         fields["suppress_tokens"] = np.array(suppressed, np.int32)
     adds_bos = start is None or start == [fields.get("bos_token_id")]
-    adds_bos = Fields(folder / "tokenizer_config.json", settings).flag("add_bos_token", adds_bos)
+    adds_bos = settings.flag("add_bos_token", adds_bos)
     metadata = _keyed(fields | {"add_bos_token": adds_bos}) | _sampling_defaults(generation)
     return metadata | ({"tokenizer.chat_template": template} if template else {})
 
@@ -75,10 +76,9 @@ def _from_tokenizer_json(
     original.no_padding()
     original.no_truncation()
     added = original.get_added_tokens_decoder()
-    for entry in added.values() if family != "phi3" else ():
-        if (entry.lstrip or entry.rstrip or entry.single_word) and (
-            entry.content in template or not _is_control(entry.content, entry.special)
-        ):
+    for entry in added.values():
+        minds_neighbours = (entry.lstrip or entry.rstrip or entry.single_word) and family != "phi3"
+        if minds_neighbours and (entry.content in template or not _is_control(entry.content, entry.special)):
             raise PunaError(f"{path}: GGUF cannot hold how token {entry.content!r} treats the text beside it")
     own = {token: (spelling, Kind.NORMAL) for spelling, token in original.get_vocab(False).items()}
     fields = _tokens(path, own, {token: (e.content, e.special) for token, e in added.items()}, size)
@@ -91,20 +91,20 @@ def _from_tokenizer_json(
     raise PunaError(f"{path}: cannot be converted: no supported tokenizer splits text as this one does")
 
 
-def _from_sentencepiece(folder: Path, settings: dict[str, Any], size: int) -> dict[str, Any]:
+def _from_sentencepiece(folder: Path, settings: Fields, size: int) -> dict[str, Any]:
     pieces, adds_space = read_sentencepiece(path := folder / "tokenizer.model")
     try:
-        added = {
-            int(t): (s, False) for s, t in read_json(folder / "added_tokens.json", required=False).items()
-        }
-        for token, entry in settings.get("added_tokens_decoder", {}).items():
+        ids = read_json(folder / "added_tokens.json", required=False)
+        added = {int(token): (spelling, False) for spelling, token in ids.items()}
+        listed: Any = settings.metadata.get("added_tokens_decoder", {})
+        for token, entry in listed.items():
             added[int(token)] = check_text(entry["content"]), bool(entry.get("special"))
     except (LookupError, ValueError, TypeError, AttributeError):
         raise PunaError(f"{folder}: the added tokens should each have an id and a text") from None
     fields = _tokens(path, {token: (p.spelling, p.kind) for token, p in enumerate(pieces)}, added, size)
     scores = np.full(size, -1000, np.float32)
     scores[: len(pieces)] = [piece.score for piece in pieces[:size]]
-    prefix = Fields(folder / "tokenizer_config.json", settings).flag("add_prefix_space", adds_space)
+    prefix = settings.flag("add_prefix_space", adds_space)
     return fields | {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefix}
 
 
@@ -143,9 +143,9 @@ def _candidate_rules(original: Any, fields: dict[str, Any], family: str) -> Iter
             if (token := model["vocab"][first + second]) < len(scores):
                 scores[token] = -rank
         kinds = fields["token_type"].copy()
-        kinds[[t for byte in range(256) if (t := model["vocab"].get(f"<0x{byte:02X}>")) is not None]] = (
-            Kind.BYTE
-        )
+        for byte in range(256):
+            if (token := model["vocab"].get(f"<0x{byte:02X}>")) is not None:
+                kinds[token] = Kind.BYTE
         common = {"scores": scores, "token_type": kinds}
         if family.startswith("gemma4"):
             yield common | {"model": "gemma4", "merges": merges, "add_space_prefix": False}
@@ -157,21 +157,18 @@ def _candidate_rules(original: Any, fields: dict[str, Any], family: str) -> Iter
             words = [text[start:end] for _, (start, end) in original.pre_tokenizer.pre_tokenize_str(text)]
             return words == PRETOKENIZERS[name].splitter()(text)
 
-        names = [name for name in PRETOKENIZERS if agrees(name, _PROBE)]
-        names.sort(
-            key=lambda n: (PRETOKENIZERS[n].whole_words != model["ignore_merges"], not agrees(n, _MARKS))
-        )
-        for name in names[:1]:
-            yield {"model": "gpt2", "pre": name, "merges": merges}
+        def misfit(name: str) -> tuple[bool, bool]:
+            return PRETOKENIZERS[name].whole_words != model["ignore_merges"], not agrees(name, _MARKS)
+
+        if names := [name for name in PRETOKENIZERS if agrees(name, _PROBE)]:
+            yield {"model": "gpt2", "pre": min(names, key=misfit), "merges": merges}
 
 
-def _roles(
-    folder: Path, spellings: list[str], settings: dict[str, Any], *configs: Fields
-) -> dict[str, Value]:
+def _roles(folder: Path, spellings: list[str], settings: Fields, *configs: Fields) -> dict[str, Value]:
     """Which tokens begin and end a text. The tokenizer's word comes before the model's."""
 
     def ids(role: str) -> list[int]:
-        spelling = settings.get(f"{role}_token")
+        spelling: object = settings.metadata.get(f"{role}_token")
         spelling = spelling.get("content") if isinstance(spelling, dict) else spelling
         found: list[object] = [spellings.index(spelling)] if spelling in spellings else []
         for config in configs:
@@ -198,12 +195,12 @@ def _sampling_defaults(generation: Fields) -> dict[str, Value]:
     }
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str:
+def _chat_template(folder: Path, settings: Fields) -> str:
     if (path := folder / "chat_template.jinja").is_file():
         return read_text(path)
-    template: Any = settings.get("chat_template")
+    template: Any = settings.metadata.get("chat_template")
     template = template or read_json(folder / "chat_template.json", required=False).get("chat_template")
     for entry in template if isinstance(template, list) else []:
         if isinstance(entry, dict) and entry.get("name") == "default":
             template = entry.get("template")
-    return Fields(folder / "tokenizer_config.json", {"chat_template": template}).text("chat_template", "")
+    return Fields(settings.path, {"chat_template": template}).text("chat_template", "")

@@ -76,6 +76,10 @@ def favoured(index: int, count: int) -> bool:
     return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
 
 
+def always_f32(name: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) < 2 or bool(_ALWAYS_F32.search(name))
+
+
 def output_name(source: ModelSource) -> str:
     return "output.weight" if "output.weight" in source.tensors else "token_embd.weight"
 
@@ -84,7 +88,7 @@ def choose_formats(source: ModelSource, recipe: Recipe | None) -> dict[str, Form
     """With no recipe, matrices keep their formats if GGUF has them."""
     traits, formats = _traits(source), {}
     for name, tensor in source.tensors.items():
-        if len(tensor.shape) < 2 or _ALWAYS_F32.search(name):
+        if always_f32(name, tensor.shape):
             formats[name] = FORMATS["F32"]
         elif recipe is None or (_NEVER_QUANTIZED.search(name) and base_format(recipe.type_name).quantized):
             formats[name] = tensor.format if tensor.format.in_gguf else FORMATS["BF16"]
@@ -121,17 +125,22 @@ def _layer(name: str) -> int:
 
 
 def _traits(source: ModelSource) -> _Traits:
-    def size(key: str) -> int:
+    prefix = f"{source.text('general.architecture')}."
+
+    def size(key: str, default: int = 0) -> int:
         """The first layer's, if each has its own."""
-        value = np.ravel(source.metadata.get(f"{source.text('general.architecture')}.{key}", 0))
+        value = np.ravel(source.metadata.get(prefix + key, default))
         return int(value[0]) if value.size and value.dtype.kind in "iu" else 0
 
     layers, heads = size("block_count"), size("attention.head_count")
-    has_own = f"{source.text('general.architecture')}.attention.head_count_kv" in source.metadata
-    keys = size("attention.head_count_kv") if has_own else heads
+    keys = size("attention.head_count_kv", heads)
     values = sorted(filter(_VALUES.search, source.tensors), key=lambda name: (_layer(name), name))
     return _Traits(
-        layers, 0 < 4 * keys <= heads, layers == 80 and keys != heads, size("expert_count") == 8, values
+        layers,
+        grouped=0 < 4 * keys <= heads,
+        seventy_billion=layers == 80 and keys != heads,
+        eight_experts=size("expert_count") == 8,
+        values=values,
     )
 
 
