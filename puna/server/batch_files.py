@@ -39,9 +39,7 @@ def read_lines(file: BinaryIO, first: int = 1) -> Iterator[Line]:
         if number == 1:
             check_start(text, file.name)
             if _ARRAY.match(text.removeprefix(codecs.BOM_UTF8)):
-                raise PunaError(
-                    f"{file.name} is one JSON array; give a request on each line, as jq -c '.[]' does"
-                )
+                raise PunaError(f"{file.name} is one JSON array; give a request on each line (JSONL)")
         while rest and not rest.endswith(b"\n"):
             rest = file.readline(1 << 16)
         if len(text) > MAX_BYTES or (text := text.removeprefix(codecs.BOM_UTF8).strip()):

@@ -1,5 +1,7 @@
 """Generation from end to end, on each backend, with and without running ahead."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -159,6 +161,15 @@ def test_text_and_stops(backend, ready, written, stop, pieces, reason):
 
 def test_control_tokens_show_only_on_request(backend):
     assert list(scripted(backend, True, []).generate("hi", special=True)) == ["<|end_of_text|>"]
+
+
+@pytest.mark.parametrize("given", [{"prompt": [10**6]}, {"prompt": "hi", "stop": [b"x"]}])
+def test_a_refused_request_leaves_nothing_to_do(backend, given):
+    model = scripted(backend, True, [])
+    with pytest.raises(PunaError):
+        model.generate(**given)
+    gc.collect()
+    assert not model.busy
 
 
 def test_nothing_is_drawn_from_nan(backend, ready):
