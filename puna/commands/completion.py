@@ -39,7 +39,7 @@ def completion(
     Examples:
       puna completion bash > ~/.puna.bash; echo '. ~/.puna.bash' >> ~/.bashrc
       puna completion zsh > ~/.puna.zsh; echo '. ~/.puna.zsh' >> ~/.zshrc
-      puna completion fish > ~/.config/fish/completions/puna.fish
+      mkdir -p ~/.config/fish/completions; puna completion fish > ~/.config/fish/completions/puna.fish
     """
     group: Any = context.find_root().command
     commands = []
