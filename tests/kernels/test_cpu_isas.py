@@ -23,7 +23,9 @@ from puna.kernels.cpu.pool import work
 from puna.kernels.cpu.tiles import choose_tile
 from puna.kernels.formats import FORMATS, Tensor
 from puna.kernels.operands import Recurrence
-from tests.kernels import test_blend
+from puna.kernels.quantizing import recoding
+from puna.kernels.quantizing.blocks import quantize
+from tests.kernels import test_blend, test_blocks, test_sampling
 from tests.kernels.harness import Stage
 from tests.kernels.oracle import random_tensor, weights
 from tests.kernels.test_attention import Layer, geometry
@@ -93,6 +95,7 @@ def forced(request):
         ("F16", 1, "project"),
         ("BF16", 13, "gated"),
         ("FP8", 20, "project"),
+        ("HQQ3", 2, "project"),
     ],
 )
 def test_matmul(forced, name, tokens, operation):
@@ -141,6 +144,18 @@ def test_blend_experts_and_delta_net(forced):
     net = Net(forced)
     net.check((9, None, 0), (1, None, 1))
     net.check((2, 0, 1))
+
+
+def test_quantizing(forced, monkeypatch):
+    compiler = Compiler(forced.isa)
+    monkeypatch.setattr(recoding, "_compiler", lambda: compiler)
+    blocks = quantize(test_blocks.VALUES, "IQ4_XS", test_blocks.IMPORTANCE)
+    _, bound = test_blocks.LLAMA_QUANTIZE["IQ4_XS"]
+    assert test_blocks.error(blocks, "IQ4_XS", importance=test_blocks.IMPORTANCE) <= bound
+
+
+def test_drawing_a_token(forced):
+    test_sampling.test_draws_match_the_oracle(forced, "default", 1000)
 
 
 def test_every_half_converts_to_float(forced):
