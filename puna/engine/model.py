@@ -1,6 +1,7 @@
 """A loaded model: the API that the commands, and other programs, are built on."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -111,8 +112,12 @@ class Model:
                 f"the prompt has {len(tokens)} tokens, which leaves no room in a context of {context}; "
                 "shorten it or raise the context (-c)"
             )
-        if max_tokens is not None and max_tokens < 0:
-            raise PunaError(f"max_tokens should be at least 0, or None for no limit, not {max_tokens}")
+        if max_tokens is not None:
+            check_number("max_tokens", max_tokens, 0, math.inf, whole=True)
+        if not isinstance(sampling, Sampling | None):
+            raise PunaError("sampling should be a puna.Sampling, such as Sampling(temperature=0)")
+        if not isinstance(constraint, Constraint | None):
+            raise PunaError("constraint should be a puna.Constraint, such as Constraint.json(schema)")
         if logprobs is not None:
             check_number("the number of alternatives", logprobs, 0, MAX_ALTERNATIVES, whole=True)
         guide = self._guides.start(constraint) if constraint else None
@@ -160,9 +165,12 @@ class Model:
     ) -> list[int]:
         if isinstance(prompt, str):
             return self.encode(prompt)
-        if len(prompt) and isinstance(prompt[0], Mapping):
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             return self.encode(cast(Sequence[Message], prompt), variables)
-        return list(map(index, cast(Sequence[int], prompt)))
+        if not isinstance(prompt, bytes | bytearray):  # they would pass for token ids
+            with suppress(TypeError):
+                return list(map(index, cast(Sequence[int], prompt)))
+        raise PunaError("the prompt should be text, a list of messages or a list of token ids")
 
 
 def open_source(path: str | os.PathLike[str] | None, repo: str | None, offline: bool = False) -> ModelSource:
