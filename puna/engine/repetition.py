@@ -3,8 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Mapping, MutableMapping, Sequence
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import lru_cache, partial
+from weakref import WeakKeyDictionary, proxy
 
 from puna.kernels.draws import NO_PENALTY, Penalties
 from puna.models.tokenizer import Tokenizer, check_text
@@ -17,7 +18,7 @@ _INDEXED = 4
 """Repetitions are found by at most this many of their last tokens."""
 _LOG_OF_MOST = 55.0
 """Keeps a penalty within f32."""
-_found: WeakKeyDictionary[Tokenizer, tuple[tuple[str, ...], Breakers]] = WeakKeyDictionary()
+_found: WeakKeyDictionary[Tokenizer, Callable[[tuple[str, ...]], Breakers]] = WeakKeyDictionary()
 
 
 class _Window(ABC):
@@ -128,9 +129,13 @@ class Dry(_Window):
 
 
 def find_breakers(tokenizer: Tokenizer, texts: tuple[str, ...]) -> Breakers:
-    """This reads the whole vocabulary, so the latest answer is kept."""
-    if (known := _found.get(tokenizer)) and known[0] == texts:
-        return known[1]
+    """This reads the whole vocabulary, so the latest answers are kept."""
+    if tokenizer not in _found:
+        _found[tokenizer] = lru_cache(16)(partial(_search, proxy(tokenizer)))
+    return _found[tokenizer](texts)
+
+
+def _search(tokenizer: Tokenizer, texts: tuple[str, ...]) -> Breakers:
     pieces = [tokenizer.piece(token, special=True) for token in range(tokenizer.size)] if texts else []
     breakers = defaultdict(set)
     for text in {check_text(text).encode()[:_BREAKER_BYTES] for text in texts}:
@@ -139,5 +144,4 @@ def find_breakers(tokenizer: Tokenizer, texts: tuple[str, ...]) -> Breakers:
             for rest in [b""] if text in piece else rests:
                 tail = tokenizer.encode(rest.decode(errors="replace"), add_bos=False) if rest else []
                 breakers[token].add(tuple(tail[:_BREAKER_TOKENS]))
-    _found[tokenizer] = texts, breakers
     return breakers

@@ -150,6 +150,7 @@ def test_a_breaker_is_found_within_tokens_and_across_them():
     breakers = find_breakers(TOKENIZER, ("b", "q!"))
     assert breakers[ids[b"ab"]] == breakers[ids[b"b"]] == {()}
     assert breakers[ids[b"q"]] == {(ids[b"!"],)} and ids[b"!"] not in breakers
+    assert find_breakers(TOKENIZER, ("q",)) != breakers and find_breakers(TOKENIZER, ("b", "q!")) is breakers
 
 
 @pytest.mark.parametrize(
