@@ -23,6 +23,8 @@ PATIENCE_SECONDS = 60.0
 """For a client to send its body, or to read on."""
 CLIENT_GONE = 499
 _WRITE_BYTES = 1 << 16
+_SMALL_BYTES = 1 << 13
+"""Such a body is parsed in less time than handing it to a thread takes."""
 
 _log = logging.getLogger("puna")
 
@@ -119,7 +121,10 @@ class _Exchange:
     async def _answer(self, body: bytes) -> None:
         service, loop = self._service, asyncio.get_running_loop()
         kind = KINDS[self._http.scope["path"]]
-        request = await loop.run_in_executor(service.preparers, lambda: parse(kind, decode(body)))
+        if len(body) <= _SMALL_BYTES:
+            request = parse(kind, decode(body))
+        else:
+            request = await loop.run_in_executor(service.preparers, lambda: parse(kind, decode(body)))
         self._reserve(request.choices)
         reply = await loop.run_in_executor(service.preparers, self._start, request)
         chat = isinstance(request, ChatRequest)
