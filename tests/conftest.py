@@ -3,6 +3,7 @@
 import signal
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from puna.errors import PunaError
@@ -31,6 +32,15 @@ def open_gpu(config, **changes):
         return CudaBackend(poison=not config.getoption("no_poison"), device=replace(device, **changes))
     except PunaError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def xp(request):
+    """NumPy, or CuPy with a GPU that works."""
+    if request.param == "cpu":
+        return np
+    open_gpu(request.config).close()
+    return pytest.importorskip("cupy")
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda"])

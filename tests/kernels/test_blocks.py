@@ -17,7 +17,6 @@ from puna.kernels.formats import FORMATS
 from puna.kernels.formats.schemes import SCHEMES
 from puna.kernels.quantizing import recoding
 from puna.kernels.quantizing.blocks import dequantize, quantize
-from tests.conftest import open_gpu
 from tests.kernels.oracle import random_tensor, weights
 
 VALUES = (np.random.default_rng(0).standard_t(6, (48, 768)) * 0.02).astype(np.float32)
@@ -42,15 +41,12 @@ READABLE = [name for name, format in FORMATS.items() if format.quantized and for
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
-def on(request):
+@pytest.fixture
+def on(xp):
     """Calls a function with its first argument on the device, and brings the result back."""
-    if request.param == "cpu":
+    if xp is np:
         return lambda function, *arguments: function(*arguments)
-    open_gpu(request.config).close()
-    import cupy
-
-    return lambda function, array, *rest: function(cupy.asarray(array), *rest).get()
+    return lambda function, array, *rest: function(xp.asarray(array), *rest).get()
 
 
 def read(blocks, name):

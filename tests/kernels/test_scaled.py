@@ -18,7 +18,6 @@ from puna.kernels.quantizing.arrays import on_host
 from puna.kernels.quantizing.assembly import hqq_tensor, scaled_tensor
 from puna.kernels.quantizing.hqq import Hqq, dequantize_hqq, quantize_hqq
 from puna.kernels.quantizing.scaling import Scaled, dequantize_scaled, quantize_dynamic, quantize_fp8
-from tests.conftest import open_gpu
 from tests.kernels.oracle import nmse, random_scaled, weights
 from tests.kernels.test_matmul import Product, check
 
@@ -30,15 +29,10 @@ HQQ_PACKAGE = {8: 3.5651e-05, 4: 1.0469e-02, 3: 4.7221e-02, 2: 2.4888e-01, 1: 9.
 """The NMSE of hqq 0.2.8 on VALUES, in groups of 64 along axis 1, from scripts/compare-hqq."""
 
 
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
-def put(request):
+@pytest.fixture
+def put(xp):
     """Copies an array to the device. bf16 goes to a GPU as its bits."""
-    if request.param == "cpu":
-        return np.array
-    open_gpu(request.config).close()
-    import cupy
-
-    return lambda x: cupy.asarray(x.view(np.uint16) if x.dtype == ml_dtypes.bfloat16 else x)
+    return lambda x: xp.array(x.view(np.uint16) if xp is not np and x.dtype == ml_dtypes.bfloat16 else x)
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,6 @@ from puna.models.conversion.at_load import quantized
 from puna.models.conversion.mixes import Recipe
 from puna.models.conversion.to_gguf import Conversion, convert
 from puna.models.gguf_file import read_gguf
-from tests.conftest import open_gpu
 from tests.models.files import random_values, values_of, write_gguf
 
 TENSORS = {
@@ -33,9 +32,9 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(recoding, "_GPU_PIECE_WEIGHTS", 5000)
 
 
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
-def gpu(request):
-    return None if request.param == "cpu" else open_gpu(request.config).close() or 0
+@pytest.fixture
+def gpu(xp):
+    return None if xp is np else 0
 
 
 @pytest.fixture

@@ -21,7 +21,6 @@ from puna.models.conversion.to_folder import write_folder
 from puna.models.rearranging import computed
 from puna.models.source import ModelSource
 from puna.models.vectors import floats
-from tests.conftest import open_gpu
 from tests.kernels.oracle import nmse, random_tensor, weights
 from tests.models.checkpoints import write_case
 from tests.models.files import checkpoint_tensors, write_checkpoint
@@ -30,13 +29,6 @@ from tests.tiny_model import all_logits, runner_for
 ERRORS = {"FP8": 8e-4, "INT8": 8e-5, "HQQ8": 5e-5, "HQQ4": 0.01, "HQQ3": 0.04, "HQQ2": 0.2, "HQQ1": 2}
 """A little above the NMSE that so many levels leave in normal weights."""
 UP = "model.layers.0.mlp.up_proj.weight"
-
-
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
-def xp(request):
-    if request.param == "cuda":
-        open_gpu(request.config).close()
-    return pytest.importorskip("cupy") if request.param == "cuda" else np
 
 
 @pytest.fixture
