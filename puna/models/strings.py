@@ -5,7 +5,7 @@ and a prompt needs a few hundred of them.
 """
 
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
 import numpy as np
@@ -69,7 +69,7 @@ class Places:
 
     def __init__(self, strings: Strings, *, first: bool = False) -> None:
         """A string that is listed twice has its last place, or else its `first`."""
-        self.find: Callable[[str], int | None] = self._search
+        self._table: dict[str, int] | None = None
         self._strings, self._direction = strings, 1 if first else -1
         self._patience = len(strings) // 16
         # A string's bucket follows from its last 8 bytes. Before a short one stand the zeros of its length.
@@ -77,7 +77,9 @@ class Places:
         self._order = np.argsort(buckets, kind="stable")
         self._starts = np.append(0, np.bincount(buckets, minlength=_BUCKETS).cumsum())
 
-    def _search(self, string: str) -> int | None:
+    def find(self, string: str) -> int | None:
+        if self._table is not None:
+            return self._table.get(string)
         bucket = int.from_bytes(_encoded(string)[-8:].rjust(8, b"\0"), "little") % _BUCKETS
         start, end = self._starts.item(bucket), self._starts.item(bucket + 1)
         places: list[int] = self._order[start:end].tolist()[:: self._direction]
@@ -85,8 +87,8 @@ class Places:
         if self._patience >= 0:
             return next((place for place in places if self._strings[place] == string), None)
         strings, step = self._strings.tolist(), -self._direction
-        self.find = dict(zip(strings[::step], range(len(strings))[::step], strict=True)).get
-        return self.find(string)
+        self._table = dict(zip(strings[::step], range(len(strings))[::step], strict=True))
+        return self._table.get(string)
 
 
 def _encoded(string: str) -> bytes:

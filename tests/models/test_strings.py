@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 
 from puna.models.strings import Places, Strings
@@ -23,3 +25,12 @@ def test_places_are_the_same_by_search_and_by_dictionary(first, filler):
     for _ in range(20):
         assert list(map(places.find, AWKWARD)) == [0, 1, place_of_a, *range(3, 9), place_of_a]
         assert places.find("b") is places.find("no same ending") is places.find("\0\0a") is None
+
+
+def test_the_dictionary_is_built_once_and_only_after_many_searches():
+    strings = Strings.of(map(str, range(2000)))
+    strings.tolist = Mock(wraps=strings.tolist)
+    find = Places(strings).find
+    assert find("7") == 7 and strings.tolist.call_count == 0
+    assert [find(str(number)) for number in range(2000)] == list(range(2000))
+    assert strings.tolist.call_count == 1
