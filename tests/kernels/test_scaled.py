@@ -160,6 +160,21 @@ def test_hqq_is_as_good_as_its_package(put, bits):
     assert error < min(1.02 * HQQ_PACKAGE[bits], plain_error)
 
 
+@pytest.mark.parametrize(("bits", "size"), [(4, 1), (2, 10)], ids=["nothing shrinks", "some groups shrink"])
+def test_hqq_finds_what_all_twenty_rounds_would(put, bits, size):
+    matrix = quantize_hqq(put(VALUES * size), bits, dtype="f32")
+    groups, scale = (VALUES * size).reshape(-1, 64).astype(np.float64), on_host(matrix.scale)
+    zero, least = -groups.min(axis=1, keepdims=True) / scale, np.inf
+    for beta in 10 * 1.01 ** np.arange(20):
+        codes = np.clip(np.rint(groups / scale + zero), 0, 2**bits - 1)
+        errors = groups - (codes - zero) * scale
+        least = np.minimum(least, np.abs(errors).sum(axis=1))
+        shrunk = np.sign(errors) * np.maximum(np.abs(errors) - (np.abs(errors) + 1e-30) ** -0.3 / beta, 0)
+        zero = (codes - (groups - shrunk) / scale).mean(axis=1, keepdims=True)
+    found = np.abs(on_host(dequantize_hqq(matrix)) - VALUES * size).sum()
+    assert found == pytest.approx(least.sum(), rel=1e-4)
+
+
 def test_a_dtype_gives_that_dtype():
     assert dequantize_scaled(quantize_fp8(VALUES[:2]), ml_dtypes.bfloat16).dtype == ml_dtypes.bfloat16
 
