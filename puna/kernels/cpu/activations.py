@@ -1,9 +1,8 @@
 """Makes a matmul's input ready: normalized if need be, and quantized if the weights are.
 
-A quantized row is a packet for each 32 columns: an f32 scale; f32 offsets for columns 0-15, for 16-31 and for
-all; 32 bytes of codes; and, in the split form, 32 bytes of signs.
-
-An offset, times the minimum of a group of weights, is what the group's dot product lacks.
+A quantized row is a packet for each 32 columns: an f32 scale; three i32 offsets; 32 bytes of codes; and, in
+the split form, 32 bytes of signs. An offset is minus the sum of the codes in columns 0-15, in 16-31, or in
+all. Times a group's zero or minimum, it is what the group's dot product lacks.
 """
 
 from contextlib import AbstractContextManager
@@ -32,8 +31,8 @@ TOKENS_PER_ITEM = 8
 BF16_ROUNDING = 1 + 0.72 * 2**-8
 """Cutting an f32 to bf16 loses this factor on average. Unlike a carry, a factor cannot spoil a NaN."""
 
-_SCALE, _HALF_OFFSETS, _OFFSET = 0, 1, 3  # in floats
-_CODES, _SIGNS = 16, 48  # in bytes
+_SCALE, _HALF_OFFSETS, _OFFSET = 0, 1, 3  # in words
+_CODES, _SIGNS, _SIGN_OFFSET = 16, 48, 80  # in bytes
 
 
 class Form(Enum):
@@ -42,9 +41,9 @@ class Form(Enum):
     FLOATS = 128
     BF16 = 64
     SIGNED = 48
-    SPLIT = 80
+    SPLIT = 84
     """Magnitudes, and masks that are all ones where the value is negative. As |x| * ~w = x * w - |x| there,
-    flipping a weight's bits moves the sign over to it, and the offset makes up the rest."""
+    flipping a weight's bits moves the sign over to it, and a fourth offset makes up the rest."""
 
     @classmethod
     def of(cls, isa: Isa, format: Format) -> "Form":
@@ -65,13 +64,16 @@ class Packet:
         return self.floats[_SCALE]
 
     def offset(self, column: int, count: int) -> Value:
-        return self.floats[_OFFSET if count == PACKET_COLUMNS else _HALF_OFFSETS + column // 16]
+        return self.start.view(I32)[_OFFSET if count == PACKET_COLUMNS else _HALF_OFFSETS + column // 16]
 
     def four_codes(self, column: int) -> Value:
         return (self.start + (_CODES + column)).view(I32).load()
 
     def four_signs(self, column: int) -> Value:
         return (self.start + (_SIGNS + column)).view(I32).load()
+
+    def sign_offset(self) -> Value:
+        return (self.start + _SIGN_OFFSET).view(I32).load()
 
 
 def token_block(item: Value, tokens: Pointer) -> AbstractContextManager[Value]:
@@ -82,17 +84,17 @@ def token_block(item: Value, tokens: Pointer) -> AbstractContextManager[Value]:
 def _quantize(b: Builder, form: Form, packet: Packet, x: Value) -> None:
     # Compared as integers, NaN is the largest, and so reaches the scale.
     largest = (x.view(I32) & 0x7FFFFFFF).reduce(Value.max).view(F32).max(1e-30)
-    packet.floats[_SCALE] = scale = largest * (1 / 127)
+    packet.floats[_SCALE] = largest * (1 / 127)
     wide = nearest_integer(x * (b.constant(F32, 127.0) / largest))
     codes = wide.max(-128).min(127).to(I8)  # all are in range, but narrowing is cheapest when it saturates
     if form is Form.SPLIT:
         packet.start[_CODES], packet.start[_SIGNS] = codes.max(-codes), (codes < 0).to(I8)
+        (packet.start + _SIGN_OFFSET).view(I32).store(-wide.min(0).sum())
     else:
         packet.start[_CODES] = codes
     low, high = (wide.shuffle(range(first, first + 16)).sum() for first in (0, 16))
-    whole = wide.min(0).sum() if form is Form.SPLIT else low + high
-    for slot, total in (_HALF_OFFSETS, low), (_HALF_OFFSETS + 1, high), (_OFFSET, whole):
-        packet.floats[slot] = (-total).to(F32) * scale
+    for slot, total in (_HALF_OFFSETS, low), (_HALF_OFFSETS + 1, high), (_OFFSET, low + high):
+        packet.start.view(I32)[slot] = -total
 
 
 def _inverse_rms(b: Builder, row: Pointer, width: Value, epsilon: float) -> Value:

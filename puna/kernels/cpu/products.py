@@ -5,11 +5,12 @@ Each lane sums one row of weights, so nothing is summed across lanes.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 from puna.kernels.cpu.activations import PACKET_COLUMNS, Form, Packet
 from puna.kernels.cpu.blocks import Block, Stream, panel_block
 from puna.kernels.cpu.builder import F32, I32, Pointer, Table, Value
-from puna.kernels.cpu.isa import Isa
+from puna.kernels.cpu.isa import Dot, Isa
 from puna.kernels.cpu.readers import read
 from puna.kernels.cpu.tiles import Method, Tile
 from puna.kernels.formats import FORMATS, Format
@@ -22,11 +23,6 @@ def _shift(isa: Isa, format: Format) -> int:
     return 128 if format.bits == 8 and isa.dot.unsigned != "codes" else 0
 
 
-def _has_minimum(isa: Isa, format: Format) -> bool:
-    """What is left of a format's zero turns into a minimum."""
-    return format.has_minimum or format.zero != _shift(isa, format)
-
-
 def _stream(block: Block) -> Stream:
     """The block as `Dot` takes it."""
     format = block.format
@@ -37,21 +33,16 @@ def _stream(block: Block) -> Stream:
         yield from read(block)
         return
     stream, shift = read(block), _shift(block.isa, format)
-    zero = float(format.zero - shift)
     for _ in range(format.block_weights // format.group):
         yield from (next(stream) ^ shift * 0x01010101 for _ in range(format.group // 4))
-        yield (scale := next(stream))
-        if format.has_minimum:
-            yield scale.fma(zero, next(stream)) if zero else next(stream)
-        elif zero:
-            yield scale * zero
+        yield from islice(stream, 1 + format.has_minimum)
 
 
-def _decoded(isa: Isa, format: Format) -> Format:
+def _decoded(format: Format) -> Format:
     """The format of a panel whose stream has been written out."""
     if not format.quantized:
         return FORMATS["F32"]
-    size = PACKET_COLUMNS // format.group * (format.group + 4 + 4 * _has_minimum(isa, format))
+    size = PACKET_COLUMNS // format.group * (format.group + 4 + 4 * format.has_minimum)
     return replace(format, name=_DECODED, block_weights=PACKET_COLUMNS, block_bytes=size)
 
 
@@ -66,32 +57,47 @@ def decode(isa: Isa, format: Format, target: Pointer, panel: Pointer, blocks: Va
             cursor.store(cursor.load() + 1)
 
 
-def _add_group(
-    isa: Isa, format: Format, sums: Pointer, streams: Sequence[Stream], packets: Sequence[Packet], column: int
-) -> None:
-    """Multiply the next group of each panel by each token's packet, from `column` of the packet on."""
-    split = Form.of(isa, format) is Form.SPLIT
-    dots = [[isa.dot(sums.b.constant(I32[isa.lanes], 0), format.bits) for _ in streams] for _ in packets]
+def _group_dots(
+    isa: Isa, format: Format, streams: Sequence[Stream], packets: Sequence[Packet], column: int
+) -> list[list[Dot]]:
+    """The next group of each panel times each token's packet, from `column` of the packet on."""
+    split, zero = Form.of(isa, format) is Form.SPLIT, format.zero - _shift(isa, format)
+    dots = []
+    for packet in packets:
+        start = packet.offset(column, format.group).splat(isa.lanes) * zero
+        dots.append([isa.dot(start + packet.sign_offset() if split else start, format.bits) for _ in streams])
     for at in range(column, column + format.group, 4):
         words = [next(stream) for stream in streams]
         for packet, row in zip(packets, dots, strict=True):
             x, signs = packet.four_codes(at).splat(isa.lanes), packet.four_signs(at) if split else 0
             for codes, dot in zip(words, row, strict=True):
                 dot.add(codes ^ signs, x)
-    scales = [next(stream).view(F32) for stream in streams]
-    minimums = [next(stream).view(F32) for stream in streams if _has_minimum(isa, format)]
-    for t, (packet, row) in enumerate(zip(packets, dots, strict=True)):
-        scale, offset = packet.scale(), packet.offset(column, format.group)
-        for p, dot in enumerate(row):
-            slot, unscaled = sums + (t * len(row) + p), dot.total().to(F32)
-            if split:
-                total = unscaled.fma(scale, offset).fma(scales[p], slot.load())
-            else:
-                total = (unscaled * scale).fma(scales[p], slot.load())
-            if minimums:
-                plain = packet.offset(0, 16) + packet.offset(16, 16) if split else offset
-                total = minimums[p].fma(plain, total)
-            slot.store(total)
+    return dots
+
+
+def _add_packet(
+    isa: Isa, format: Format, sums: Pointer, streams: Sequence[Stream], packets: Sequence[Packet]
+) -> None:
+    """The groups of a packet share its scale, so that is applied once, after the last of them."""
+    # In memory, and each sum pinned: left to itself, LLVM puts off the scaling and spills far more.
+    earlier = sums.b.array(sums.element, len(packets) * len(streams)).disguised()
+    for column in range(0, PACKET_COLUMNS, format.group):
+        dots = _group_dots(isa, format, streams, packets, column)
+        scales = [next(stream).view(F32) for stream in streams]
+        minimums = [next(stream).view(F32) for stream in streams if format.has_minimum]
+        for t, (packet, row) in enumerate(zip(packets, dots, strict=True)):
+            offset = packet.offset(column, format.group).splat(isa.lanes).to(F32)
+            for p, dot in enumerate(row):
+                slot, product = t * len(row) + p, dot.total().to(F32)
+                total = product.fma(scales[p], earlier[slot]) if column else product * scales[p]
+                if minimums:
+                    total = minimums[p].fma(offset, total)
+                if column + format.group < PACKET_COLUMNS:
+                    earlier[slot] = total
+                else:
+                    total = total.fma(packet.scale(), sums[slot])
+                    sums[slot] = total.pinned() if isa.features else total
+        sums.b.keep_order()
 
 
 def _add_floats(sums: Pointer, blocks: Sequence[Block], x: Sequence[Pointer]) -> None:
@@ -121,7 +127,7 @@ def multiply_tile(
     """Fill `results` with a vector of sums for each panel, token after token."""
     distance = tile.prefetch_bytes
     if tile.method is Method.DECODE_AND_SWEEP:
-        decoded = _decoded(isa, format)
+        decoded = _decoded(format)
         format, blocks, distance = decoded, blocks * (format.block_weights // decoded.block_weights), 0
     b, size, x = results.b, tile.tokens * tile.panels, [inputs[t] for t in range(tile.tokens)]
     # Where the integer sums need the registers, an update in memory beats the spills that LLVM would choose.
@@ -132,16 +138,13 @@ def multiply_tile(
     with b.loop(0, blocks) as index:
         current = [panel_block(isa, format, panel, index) for panel in panels]
         streams = [_stream(block) for block in current]
-        groups = format.block_weights // format.group if format.quantized else 1
-        for group in range(groups):
+        count = format.block_weights // PACKET_COLUMNS if format.quantized else 1
+        for part in range(count):
             for block in current:
-                block.prefetch(distance, group, groups)
+                block.prefetch(distance, part, count)
             if format.quantized:
-                packet, column = divmod(group * format.group, PACKET_COLUMNS)
-                at = index * (format.block_weights // PACKET_COLUMNS) + packet
-                packets = [Packet(row, Form.of(isa, format), at) for row in x]
-                _add_group(isa, format, sums, streams, packets, column)
-                b.keep_order()
+                packets = [Packet(row, Form.of(isa, format), index * count + part) for row in x]
+                _add_packet(isa, format, sums, streams, packets)
             else:
                 _add_floats(sums, current, [row.view(F32) + index * format.block_weights for row in x])
     for slot in range(size):
