@@ -34,7 +34,6 @@ def open_model(
 
 def open_original(model: str, *, offline: bool = False, progress: bool = True) -> ModelSource:
     """A path or, if there is no such file, a repository. A checkpoint is read as it is."""
-    from puna.models.checkpoints.reader import read_checkpoint
     from puna.models.hub import REPO
 
     owner = model.partition("/")[0]
@@ -43,7 +42,12 @@ def open_original(model: str, *, offline: bool = False, progress: bool = True) -
         path, name, _ = _find(Path(model), None, offline, progress)
     else:
         path, name, _ = _find(None, model, offline, progress)
-    return read_checkpoint(path, name) if path.is_dir() else read_gguf(path)
+    if not path.is_dir():
+        return read_gguf(path)
+
+    from puna.models.checkpoints.reader import read_checkpoint
+
+    return read_checkpoint(path, name)
 
 
 def open_to_inspect(path: Path | None, repo: str | None, *, offline: bool) -> tuple[ModelSource, str | None]:
