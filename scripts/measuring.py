@@ -1,9 +1,11 @@
 """Running programs and timing calls, for the scripts in this folder."""
 
+import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from tempfile import TemporaryFile
 from time import perf_counter
 
 PUNA = [sys.executable, "-m", "puna"]
@@ -19,6 +21,27 @@ def run(*command: object) -> subprocess.CompletedProcess[str]:
     if done.returncode:
         sys.exit(f"{' '.join(words)} failed:\n{done.stderr.strip()[-2000:]}")
     return done
+
+
+def first_token(command: Sequence[str]) -> tuple[float, int]:
+    """The seconds from a program's start to its first byte of output, and its peak of resident bytes.
+
+    Linux counts this process's own peak too, so the caller should be the smaller one.
+    """
+    with TemporaryFile("w+", errors="replace") as log:
+        started = perf_counter()
+        try:
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log)
+        except OSError as error:
+            sys.exit(f"{command[0]}: {error.strerror}")
+        assert process.stdout
+        first, seconds = process.stdout.read(1), perf_counter() - started
+        process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        if status or not first:
+            log.seek(0)
+            sys.exit(f"{' '.join(command)} gave no answer:\n{log.read().strip()[-2000:]}")
+    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def served_url(server: subprocess.Popen[str]) -> str:
