@@ -94,6 +94,7 @@ def forced(request):
         ("IQ2_XS", 35, "project"),
         ("F16", 1, "project"),
         ("BF16", 13, "gated"),
+        ("BF16", 37, "project"),
         ("FP8", 20, "project"),
         ("HQQ3", 2, "project"),
     ],

@@ -19,8 +19,8 @@ _FEW_GRID_TOKENS = 2
 """The same for grids, whose look-ups leave few registers for sums."""
 _STREAMED_BYTES = 1 << 20
 """An item's weights: long enough for the prefetchers to reach their stride, and no longer."""
-_SWEPT_BYTES = 1 << 20
-"""An item's activations, which a server core's L2 should hold. A desktop's L3 is fast enough."""
+_SWEPT_BYTES, _AMX_SWEPT_BYTES = 4 << 20, 1 << 20
+"""An item's activations, for which its weights are decoded once. L3 can feed vectors, but AMX needs L2."""
 _ITEMS_PER_THREAD, _LEAST_ITEMS = 4, 48
 """With many tokens: enough that a slow core holds nobody up."""
 
@@ -58,6 +58,8 @@ def choose_tile(isa: Isa, format: Format, tokens: int) -> Tile:
     if tokens > (_FEW_GRID_TOKENS if grid else 2 * _FEW_TOKENS if format.bits == 8 else _FEW_TOKENS):
         if not format.quantized:
             method = Method.DECODE_AND_SWEEP if format.name == "FP8" else Method.SWEEP
+            if isa.lanes == 16 and tokens > 32:  # fewer weights to widen for each multiply-add
+                return Tile(method, 2, 12)
             return Tile(method, 4 if roomy else 2, 6)
         if isa.matrix_unit and tokens >= amx.TOKENS:
             return Tile(Method.AMX, amx.PANELS, amx.TOKENS, 4096)
@@ -84,7 +86,8 @@ def choose_items(
         across = threads * max(1, panels * panel_bytes // (threads * _STREAMED_BYTES))
     else:
         wanted = max(threads * _ITEMS_PER_THREAD, _LEAST_ITEMS)
-        down = max(ceil_div(tokens * token_bytes, _SWEPT_BYTES), wanted * tile.panels // panels)
+        swept_bytes = _AMX_SWEPT_BYTES if tile.method is Method.AMX else _SWEPT_BYTES
+        down = max(ceil_div(tokens * token_bytes, swept_bytes), wanted * tile.panels // panels)
         item_tokens = round_up(max(64, ceil_div(tokens, down)), tile.tokens)
         across = ceil_div(wanted, ceil_div(tokens, item_tokens))
     item_panels = round_up(ceil_div(panels, across), tile.panels)
