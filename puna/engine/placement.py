@@ -6,6 +6,8 @@ from math import prod
 from typing import NamedTuple
 
 from puna.engine.cache import cache_bytes
+from puna.kernels.cuda.matmul_plan import LARGEST_TILE
+from puna.kernels.cuda.product import Routed
 from puna.kernels.cuda.units import units_shape
 from puna.kernels.split.link import RING_BYTES
 from puna.models.architectures import Architecture
@@ -102,8 +104,8 @@ class Fitter:
         rows = 4 * (tokens * (sum(widths.values()) - a.vocabulary) + 64 * a.vocabulary)
         scratch = 2 * tokens * max(widths.get("hidden", 0), widths["qkv"])
         if mixture := next((layer.mixture for layer in a.layers if layer.mixture), None):
-            pairs = tokens * mixture.used
-            scratch += 2 * (pairs + 128 * mixture.count) * a.width + 4 * pairs * (a.width + mixture.width)
+            staged = Routed(mixture.count, mixture.used, LARGEST_TILE).staged_rows(tokens)
+            scratch += 2 * staged * a.width + 4 * tokens * mixture.used * (a.width + mixture.width)
         need = self.weight_bytes(placement) + cache_bytes(a.caches, context, tokens) + rows + scratch
         if placement.streams:
             landing = max((size for p, size in self._landings.items() if not placement.on_gpu(p)), default=0)

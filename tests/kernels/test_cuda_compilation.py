@@ -7,7 +7,8 @@ import pytest
 from puna.errors import PunaError
 from puna.kernels.cuda.attention_plan import plan_attention
 from puna.kernels.cuda.device import KNOWN_DEVICES, Program
-from puna.kernels.cuda.matmul_plan import Finish, Product, Routed, plan_matmul
+from puna.kernels.cuda.matmul_plan import plan_matmul
+from puna.kernels.cuda.product import Finish, Product, Routed
 from puna.kernels.cuda.row_plans import plan_blend, plan_delta_net, plan_grouping
 from puna.kernels.cuda.units import weights_program
 from puna.kernels.formats import FORMATS

@@ -8,14 +8,9 @@ import pytest
 from puna.errors import PunaError
 from puna.kernels.cuda.attention_plan import plan_attention
 from puna.kernels.cuda.device import KNOWN_DEVICES
-from puna.kernels.cuda.matmul_plan import (
-    Product,
-    apportion,
-    choose_routing,
-    padded_tokens,
-    plan_matmul,
-    split_stream,
-)
+from puna.kernels.cuda.matmul_plan import choose_routing, padded_tokens, plan_matmul
+from puna.kernels.cuda.product import Product
+from puna.kernels.cuda.shares import apportion, split_stream
 from puna.kernels.formats import FORMATS
 from puna.kernels.formats.cache import CACHE_TYPES
 from puna.kernels.operands import Attention

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from puna.kernels.cpu import amx
-from puna.kernels.cuda.matmul_plan import FEW_TOKENS
+from puna.kernels.cuda.product import FEW_TOKENS
 from puna.kernels.formats import FORMATS
 from puna.kernels.operands import Norm
 from tests.kernels.harness import fill, prompt, record, room_for, same_bits, upload

@@ -53,6 +53,24 @@ inline void adjust(const Attention& a, const Work& work, Softmax& softmax, int r
   }
 }
 
+// Calls body(row, element) for every fourth element of the block's results.
+template <class Body>
+inline void for_each_quad(const Work& work, Body body) {
+  // Handing over takes whole warps, so the last one's spare lanes repeat the work of others.
+  const int count = NEXT_SLICES ? ceil_div(work.rows * OUT, 128) * 128 : work.rows * OUT;
+  for (int i = threadIdx.x * 4; i < count; i += THREADS * 4) body(min(i / OUT, work.rows - 1), i % OUT);
+}
+
+// Eight neighbouring lanes have one of the next matmul's slices.
+inline void hand_over(const Attention& a, const Work& work, int row, int element, float4 own) {
+  const auto of_lane = [&](int lane) {
+    const auto take = [&](float v) { return __shfl_sync(ALL_LANES, v, lane); };
+    return float4{take(own.x), take(own.y), take(own.z), take(own.w)};
+  };
+  const int slice = (work.head(row) * HEAD + work.first_element + element) / 32;
+  write_slice(a.next.slice(slice), work.token(row), of_lane(lane_id() & ~4), of_lane(lane_id() | 4));
+}
+
 // Brings the warps' results together, and then those of the splits.
 inline void finish(const Attention& a, const Work& work, const Softmax& softmax, float* shared, int warp) {
   constexpr int SPLIT_FLOATS = ROWS * PARTIAL_FLOATS;
@@ -64,19 +82,6 @@ inline void finish(const Attention& a, const Work& work, const Softmax& softmax,
     return a.out + size_t(work.token(row)) * a.out_stride + work.head(row) * HEAD + work.first_element;
   };
   const auto block_result = [&](int row) { return split ? parked(work.split, row) : result(row); };
-  const auto for_each_quad = [&](auto body) {
-    // Handing over takes whole warps, so the last one's spare lanes repeat the work of others.
-    const int count = NEXT_SLICES ? ceil_div(work.rows * OUT, 128) * 128 : work.rows * OUT;
-    for (int i = threadIdx.x * 4; i < count; i += THREADS * 4) body(min(i / OUT, work.rows - 1), i % OUT);
-  };
-  const auto hand_over = [&](int row, int element, float4 own) {
-    const auto of_lane = [&](int lane) {
-      const auto take = [&](float v) { return __shfl_sync(ALL_LANES, v, lane); };
-      return float4{take(own.x), take(own.y), take(own.z), take(own.w)};
-    };
-    const int slice = (work.head(row) * HEAD + work.first_element + element) / 32;
-    write_slice(a.next.slice(slice), work.token(row), of_lane(lane_id() & ~4), of_lane(lane_id() | 4));
-  };
 
   if (FEW_ROWS) __syncthreads();  // `shared` was the ring
 #pragma unroll
@@ -87,18 +92,18 @@ inline void finish(const Attention& a, const Work& work, const Softmax& softmax,
   }
   if (FEW_ROWS) {
     __syncthreads();
-    for_each_quad([&](int row, int element) {
+    for_each_quad(work, [&](int row, int element) {
       const float4 merged =
           merge<false>(block_result(row), split, shared + row * PARTIAL_FLOATS, WARPS, SPLIT_FLOATS, element);
-      if (NEXT_SLICES && !split) hand_over(row, element, merged);
+      if (NEXT_SLICES && !split) hand_over(a, work, row, element, merged);
     });
   }
   if (!split) return;
   __syncthreads();
   if (!__syncthreads_or(threadIdx.x == 0 && arrives_last(a.arrivals + work.job, work.splits))) return;
-  for_each_quad([&](int row, int element) {
+  for_each_quad(work, [&](int row, int element) {
     const float4 merged = merge<true>(result(row), false, parked(0, row), work.splits, SPLIT_FLOATS, element);
-    if (NEXT_SLICES) hand_over(row, element, merged);
+    if (NEXT_SLICES) hand_over(a, work, row, element, merged);
   });
 }
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from puna.errors import PunaError
 from puna.kernels.cuda.device import Device, Kernel, Plan, Program
-from puna.kernels.cuda.matmul_plan import FEW_TOKENS
+from puna.kernels.cuda.product import FEW_TOKENS, SliceForm
 from puna.kernels.formats.cache import PEAK_DEFINES, scale_group
 from puna.kernels.operands import Attention
 from puna.kernels.rounding import ceil_div, power_of_two
@@ -66,7 +66,11 @@ def choose_tiling(device: Device, attention: Attention, few_rows: bool) -> Tilin
 
 @lru_cache(maxsize=256)
 def plan_attention(
-    device: Device, room: StepShape, attention: Attention, head_norms: bool = False, next_slices: int = 0
+    device: Device,
+    room: StepShape,
+    attention: Attention,
+    head_norms: bool = False,
+    next_slices: SliceForm = SliceForm.NONE,
 ) -> AttentionPlan:
     size, group = attention.head_size, attention.heads // attention.kv_heads
     types = attention.key_type, attention.value_type

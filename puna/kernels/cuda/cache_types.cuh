@@ -8,6 +8,7 @@
 // Defines: HEAD, the size of a head; SCALE_GROUP; the PEAK of each scaled type.
 #pragma once
 #include "float8.cuh"
+#include "reductions.cuh"
 
 inline int square_offset(u32 row, u32 element) {
   return (row / 8 * HEAD + element / 8 * 8 + row % 8) * 16 + element % 8 * 2;

@@ -11,18 +11,12 @@ import numpy as np
 from puna.kernels.cuda import arguments
 from puna.kernels.cuda.attention_plan import AttentionPlan, plan_attention
 from puna.kernels.cuda.device import Device
+from puna.kernels.cuda.few_tokens_plan import can_hand_over, wants_handing
 from puna.kernels.cuda.gpu import Array, Launch, address
 from puna.kernels.cuda.holdings import Holdings
-from puna.kernels.cuda.matmul_plan import (
-    FEW_TOKENS,
-    Finish,
-    Product,
-    Routed,
-    can_hand_over,
-    plan_matmul,
-    wants_handing,
-)
+from puna.kernels.cuda.matmul_plan import plan_matmul
 from puna.kernels.cuda.matrix import DeviceMatrix, Part
+from puna.kernels.cuda.product import FEW_TOKENS, Finish, Product, Routed, SliceForm
 from puna.kernels.operands import Attention, Epilogue, Norm, Rows
 from puna.kernels.step import StepShape
 
@@ -39,14 +33,18 @@ class MatmulCall:
     given: arguments.Handover | None = None
     next: arguments.Handover = field(default_factory=arguments.Handover)
 
-    def hand_over(self, device: Device, form: int, handover: arguments.Handover) -> bool:
+    def hand_over(self, device: Device, form: SliceForm, handover: arguments.Handover) -> bool:
         whole = self.out.width * (1 + (self.product.ending == "GATE_PAIRS")) == self.product.parts[0][1] * 16
         if possible := whole and can_hand_over(device, self.product):
             self.product, self.next = self.product._replace(next_slices=form), handover
         return possible
 
     def launches(self, held: Holdings) -> list[Launch]:
-        product, norm, bias = self.product, self.norm, self.epilogue.bias
+        product, norm, bias = (
+            self.product._replace(handed=self.given is not None),
+            self.norm,
+            self.epilogue.bias,
+        )
         plan, shares, staged_bytes, _ = plan_matmul(held.gpu.device, product)
         parts, first_block = [], 0
         for part, (_, strips), share in zip(self.parts, product.parts, shares, strict=True):
@@ -109,7 +107,7 @@ class AttentionCall:
     attention: Attention
     cache: Array
     head_norms: Sequence[Norm]
-    next_slices: int = 0
+    next_slices: SliceForm = SliceForm.NONE
     next: arguments.Handover = field(default_factory=arguments.Handover)
     upcoming: Array | None = None
     """The weights that the idle blocks prefetch."""
@@ -117,7 +115,7 @@ class AttentionCall:
     def plan(self, device: Device) -> AttentionPlan:
         return plan_attention(device, self.room, self.attention, bool(self.head_norms), self.next_slices)
 
-    def hand_over(self, device: Device, form: int, handover: arguments.Handover) -> bool:
+    def hand_over(self, device: Device, form: SliceForm, handover: arguments.Handover) -> bool:
         if possible := self.plan(device).can_hand_over and not handover.norm:
             self.next_slices, self.next = form, handover
         return possible
@@ -158,7 +156,7 @@ def lower(calls: Sequence[Call], held: Holdings) -> list[Launch]:
             buffers = (held.scratch(f"{name} {index % 2}", size) for name in ("slices", "squares"))
             handover = arguments.Handover(*buffers, *held.pointers(call.norm.weight if call.norm else None))
             if before.hand_over(held.gpu.device, call.product.slices_form, handover):
-                call.product, call.given = call.product._replace(handed=True), handover
+                call.given = handover
     return [each for call in calls for each in ([call] if isinstance(call, Launch) else call.launches(held))]
 
 

@@ -6,6 +6,7 @@
 // A slot is [value head][32 columns][KEY / 32 vectors][thread], then the last three rows of input.
 // Defines: KEY_HEADS, VALUE_HEADS, KEY, VALUE (the sizes of a head), CHUNK (tokens in shared memory).
 #include "activations.cuh"
+#include "reductions.cuh"
 #include "step.cuh"
 
 constexpr int THREADS = 256, KEYS_AT = KEY_HEADS * KEY, VALUES_AT = 2 * KEYS_AT;

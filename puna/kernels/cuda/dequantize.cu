@@ -3,7 +3,6 @@
 // A thread block copies the bytes of TILE weights to shared memory, and lays their headers end to end as the
 // formats' structs expect. Each thread then writes 16 bytes at a time. Memory is the limit.
 // Defines: BLOCK, UNIT, FILE_WEIGHTS, FILE_BYTES, CODE_ZERO, TARGET, TILE and THREADS.
-#include "bf16.cuh"
 #include "unit.cuh"
 
 constexpr int TILE_BYTES = TILE / FILE_WEIGHTS * FILE_BYTES, PER_THREAD = same_type<TARGET, F32> ? 4 : 8;
@@ -27,9 +26,7 @@ inline float4 four_values(const u8* blocks, const u8* headers, u32 column, Scale
   return {value(0), value(1), value(2), value(3)};
 }
 
-inline uint2 narrowed(float4 v) {
-  return same_type<TARGET, F16> ? pack_halves(v) : uint2{pack_bf16(v.x, v.y), pack_bf16(v.z, v.w)};
-}
+inline uint2 narrowed(float4 v) { return pack_halves<same_type<TARGET, BF16>>(v); }
 
 extern "C" __global__ __launch_bounds__(THREADS) void dequantize(uint4* out, const u8* data, int blocks) {
   __shared__ __align__(16) u8 staged[TILE_BYTES];

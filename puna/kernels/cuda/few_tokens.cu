@@ -12,6 +12,7 @@
 // Defines: WARPS; RING_BYTES; STAGER, who makes the slices; GRANULE, the strips that stay in one block;
 // TOGETHER, the strips that a warp takes at once, so that they share its loads of slices; and those of the
 // headers.
+#include "slice_output.cuh"
 #include "unit_stream.cuh"
 
 enum Stager { SELF, STAGE_KERNEL, PREDECESSOR };
@@ -59,96 +60,56 @@ inline void finish_routed(const Matmul& m, const Part& part, const Choice* choic
   finish_pair(m, part, token, row, sums.x, sums.y, bias);
 }
 
-// The end of a matmul that hands its result over. Four lanes deliver each slice of each token, in the columns
-// that write_slice wants of them. The last warp's spare lanes repeat the work of others.
-struct SliceOutput {
-  int token, slice, column;  // the slice is among the block's, and the column in the matrix
-  bool busy;
-  float4 weights[2], old[2];
+// The strips of one block. A turn is one unit from each of TOGETHER strips, and the warps share the turns.
+template <class Unit>
+struct Share {
+  static constexpr int ROW_UNITS = ceil_div(K, Unit::COLUMNS);
 
-  SliceOutput(const Matmul& m, int first_strip, int strips) {
-    const int count = strips / GRANULE * TOKENS * 4, index = threadIdx.x % max(count, 1);
-    token = index / 4 % TOKENS, slice = index / 4 / TOKENS, busy = threadIdx.x / 32 * 32 < count;
-    column = (first_strip / GRANULE + slice) * 32 + index % 4 * 4;
-    for (int i = 0; i < 2; i++)
-      weights[i] = busy && m.next.norm ? __ldg((const float4*)(m.next.norm + column + 16 * i)) : four(1);
+  int live, token;  // with experts: how many tokens there are, and this block's
+  int first_strip, strips;
+
+  Share(const Matmul& m, const Part& part) : live(EXPERTS ? max(*m.routing.live, 1) : 1) {
+    const int blocks = part.blocks / live;
+    token = EXPERTS ? blockIdx.x / blocks : 0;
+    const int block = blockIdx.x - part.first_block - token * blocks;
+    const auto first_of = [&](int index) { return part.strips / GRANULE * index / blocks * GRANULE; };
+    first_strip = first_of(block), strips = first_of(block + 1) - first_strip;
   }
 
-  float4* place(const Matmul& m, int half) const {
-    return (float4*)(m.parts[0].out + size_t(token) * m.out_stride + column + 16 * half);
-  }
+  int first_turn(int warp) const { return strips / TOGETHER * ROW_UNITS * warp / WARPS; }
 
-  void load_residual(const Matmul& m) {
-    for (int i = 0; i < 2; i++) old[i] = busy && ENDING == ADD ? __ldcg(place(m, i)) : float4{};
-  }
-
-  // `rows(strip, row)` gives the token's sums for four rows.
-  template <class Rows>
-  void deliver(const Matmul& m, Rows rows) const {
-    if (!busy) return;
-    const int t = lane_id() % 4;
-    float4 y[2];
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-      if constexpr (ENDING == ADD) {
-        y[i] = old[i] + rows(2 * slice + i, 4 * t);
-      } else {
-        const int strip = 4 * slice + 2 * i + t / 2;
-        const float4 a = rows(strip, t % 2 * 8), b = rows(strip, t % 2 * 8 + 4);
-        y[i] = activate<ACTIVATION>(float4{a.x, a.z, b.x, b.z}, float4{a.y, a.w, b.y, b.w});
+  // A function from an index to the address of that unit, among those from turn `begin` on.
+  auto locator(const Part& part, const Choice* choices, int begin) const {
+    const size_t first = size_t(first_strip) * ROW_UNITS + begin;
+    return [=, &part, first_strip = first_strip, units = part.units + first * Unit::BYTES](int index) {
+      if constexpr (TOGETHER > 1) {
+        const u32 turn = begin + index / TOGETHER;
+        const u32 strip = first_strip + turn / ROW_UNITS * TOGETHER + index % TOGETHER;
+        return part.units + (size_t(strip) * ROW_UNITS + turn % ROW_UNITS) * Unit::BYTES;
       }
-      *place(m, i) = y[i];
-    }
-    write_slice(m.next.slice(column / 32), token, y[0] * weights[0], y[1] * weights[1]);
-    const float squares = lane_sum<1, 4>(dot(y[0], y[0]) + dot(y[1], y[1]));
-    if (m.next.norm && t == 0) m.next.squares[token * (m.parts[0].strips / GRANULE) + column / 32] = squares;
+      return EXPERTS ? part.units + routed_unit<Unit>(choices, first + index) * Unit::BYTES
+                     : units + index * Unit::BYTES;
+    };
+  }
+
+  // A token's sums for a Vector of rows, over the warps that met in the strip.
+  template <class Vector>
+  Vector total(const float* strip_sums, int strip, int of_token, int row) const {
+    const int begin = strip / TOGETHER * ROW_UNITS;
+    Vector sum{};
+#pragma unroll
+    for (int w = 0; w < WARPS; w++)
+      if (max(first_turn(w), begin) < min(first_turn(w + 1), begin + ROW_UNITS))
+        sum = sum + *(const Vector*)(strip_sums + ((strip + w * TOGETHER) * TOKENS + of_token) * 16 + row);
+    return sum;
   }
 };
 
-template <class Unit>
-inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8* memory) {
-  const int warp = warp_id(), live = EXPERTS ? max(*m.routing.live, 1) : 1, blocks = part.blocks / live;
-  const int own_token = EXPERTS ? blockIdx.x / blocks : 0,
-            block = blockIdx.x - part.first_block - own_token * blocks;
-  const auto first_of = [&](int index) { return part.strips / GRANULE * index / blocks * GRANULE; };
-  const int first_strip = first_of(block), strips = first_of(block + 1) - first_strip;
-  const int row_units = ceil_div(K, Unit::COLUMNS);
-  const auto first_unit = [&](int of_warp) { return strips / TOGETHER * row_units * of_warp / WARPS; };
-  const int begin = first_unit(warp), end = first_unit(warp + 1);
-
-  if constexpr (EXPERTS) {
-    if (own_token >= live) return await_predecessor();
-    if (warp == 0) {
-      const Choice choice = choose_experts(m.routing, own_token);
-      if (lane_id() < USED) shared.choices[lane_id()] = choice;
-    }
-    __syncthreads();
-  }
-  const size_t first = size_t(first_strip) * row_units + begin;
-  const auto unit_at = [&, units = part.units + first * Unit::BYTES](int index) {
-    if constexpr (TOGETHER > 1) {
-      const u32 turn = begin + index / TOGETHER;
-      const u32 strip = first_strip + turn / row_units * TOGETHER + index % TOGETHER;
-      return part.units + (size_t(strip) * row_units + turn % row_units) * Unit::BYTES;
-    }
-    return EXPERTS ? part.units + routed_unit<Unit>(shared.choices, first + index) * Unit::BYTES
-                   : units + index * Unit::BYTES;
-  };
-  UnitStream<Unit, decltype(unit_at)> stream{unit_at, (end - begin) * TOGETHER, memory + warp * RING_BYTES,
-                                             shared.landed[warp]};
-  stream.start(!STACKED);
-  memory += WARPS * RING_BYTES;
-  const Slices slices = SELF_STAGED ? Slices{memory} : staged_tile(m, 0);
-  float* strip_sums = (float*)(memory + SELF_STAGED * PADDED_K / 32 * Slices::BYTES);
-
-  SliceOutput output(m, first_strip, NEXT_SLICES ? strips : 0);
-  const int token = NEXT_SLICES ? output.token : threadIdx.x / 8 % TOKENS;  // whose results it delivers
-
-  await_predecessor();
-  if (NEXT_SLICES) output.load_residual(m);
-  float factor = STAGER == STAGE_KERNEL ? __ldcg(m.token_factors + token) : 1, squares = 0;
+// Makes the slices, if that falls to this kernel. Returns the lane's part of the sum of a token's squares.
+inline float stage_inputs(const Matmul& m, Slices slices, int first_token, int warp) {
+  float squares = 0;
   if constexpr (SELF_STAGED) {
-    const int row = own_token + warp % TOKENS;
+    const int row = first_token + warp % TOKENS;
     squares = write_slices<WARPS / TOKENS, (NORMALIZE ? 32 : 64) / WARPS>(m, slices, row, row, warp / TOKENS);
     __syncthreads();
   } else if constexpr (SUMS_SQUARES) {
@@ -157,7 +118,13 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
       if (const int slice = first + warp / TOKENS * 32 + lane_id(); slice < K / 32)
         squares += __ldcg(m.token_factors + warp % TOKENS * (K / 32) + slice);
   }
+  return squares;
+}
 
+// One warp's turns. It leaves its sums for each strip that it had a part of.
+template <class Unit, class Stream>
+inline void multiply_turns(float* strip_sums, Stream& stream, Slices slices, int begin, int end, int warp) {
+  constexpr int ROW_UNITS = Share<Unit>::ROW_UNITS;
   // Slices in global memory are a long way off, so those of eight tokens are asked for before the weights are
   // awaited.
   constexpr bool HELD = MINIMA_BY_MMA && !SELF_STAGED;
@@ -168,13 +135,13 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
     else
       return Operand<Unit>{own};
   };
-  auto x = operand_at(begin % row_units);
-  for (int index = begin, stack = begin / row_units; index < end; stack++) {
+  auto x = operand_at(begin % ROW_UNITS);
+  for (int turn = begin, stack = begin / ROW_UNITS; turn < end; stack++) {
     float sums[TOGETHER][4] = {};
-    for (const int stop = min(end, (stack + 1) * row_units); index < stop; index++) {
-      const int column = index - stack * row_units, following = column + 1 < row_units ? column + 1 : 0;
+    for (const int stop = min(end, (stack + 1) * ROW_UNITS); turn < stop; turn++) {
+      const int column = turn - stack * ROW_UNITS, following = column + 1 < ROW_UNITS ? column + 1 : 0;
       if (!HELD) x = operand_at(column);
-      stream.take((index - begin) * TOGETHER, [&](const Unit(&units)[TOGETHER]) {
+      stream.take((turn - begin) * TOGETHER, [&](const Unit(&units)[TOGETHER]) {
         multiply(sums, units, x);
         if (HELD) x = operand_at(following);
       });
@@ -183,6 +150,37 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
     for (int i = 0; i < TOGETHER; i++)
       put_sums(strip_sums + ((stack + warp) * TOGETHER + i) * TOKENS * 16, sums[i]);
   }
+}
+
+template <class Unit>
+inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8* memory) {
+  const int warp = warp_id();
+  const Share<Unit> share(m, part);
+  const int begin = share.first_turn(warp), end = share.first_turn(warp + 1);
+  if constexpr (EXPERTS) {
+    if (share.token >= share.live) return await_predecessor();
+    if (warp == 0) {
+      const Choice choice = choose_experts(m.routing, share.token);
+      if (lane_id() < USED) shared.choices[lane_id()] = choice;
+    }
+    __syncthreads();
+  }
+  auto unit_at = share.locator(part, shared.choices, begin);
+  UnitStream<Unit, decltype(unit_at)> stream{unit_at, (end - begin) * TOGETHER, memory + warp * RING_BYTES,
+                                             shared.landed[warp]};
+  stream.start(!STACKED);
+  memory += WARPS * RING_BYTES;
+  const Slices slices = SELF_STAGED ? Slices{memory} : staged_tile(m, 0);
+  float* strip_sums = (float*)(memory + SELF_STAGED * PADDED_K / 32 * Slices::BYTES);
+  SliceOutput output(m, share.first_strip, NEXT_SLICES ? share.strips : 0);
+  const int token = NEXT_SLICES ? output.token : threadIdx.x / 8 % TOKENS;  // whose results it delivers
+
+  await_predecessor();
+  if (NEXT_SLICES) output.load_residual(m);
+  float factor = STAGER == STAGE_KERNEL ? __ldcg(m.token_factors + token) : 1;
+  float squares = stage_inputs(m, slices, share.token, warp);
+  multiply_turns<Unit>(strip_sums, stream, slices, begin, end, warp);
+
   if (SUMS_SQUARES) squares = lane_sum(squares);
   if (SUMS_SQUARES && lane_id() == 0) shared.squares[warp] = squares;
   __syncthreads();
@@ -191,22 +189,16 @@ inline void multiply_part(const Matmul& m, const Part& part, Shared& shared, u8*
     for (int w = token; w < WARPS; w += TOKENS) squares += shared.squares[w];
     factor = norm_factor(m, squares);
   }
-
-  const auto total = [&](int strip, int row, auto sum) {
-#pragma unroll
-    for (int w = 0; w < WARPS; w++)
-      if (max(first_unit(w), strip / TOGETHER * row_units) <
-          min(first_unit(w + 1), (strip / TOGETHER + 1) * row_units))
-        sum =
-            sum + *(const decltype(sum)*)(strip_sums + ((strip + w * TOGETHER) * TOKENS + token) * 16 + row);
-    return sum * factor;
-  };
-  if (NEXT_SLICES) output.deliver(m, [&](int strip, int row) { return total(strip, row, float4{}); });
-  for (int i = threadIdx.x; !NEXT_SLICES && i < strips * TOKENS * 8; i += WARPS * 32) {
-    const int strip = i / (8 * TOKENS), row = (first_strip + strip) * 16 + i % 8 * 2;
-    const float2 sums = total(strip, i % 8 * 2, float2{});
+  if (NEXT_SLICES) {
+    return output.deliver(m, [&](int strip, int row) {
+      return share.template total<float4>(strip_sums, strip, token, row) * factor;
+    });
+  }
+  for (int i = threadIdx.x; i < share.strips * TOKENS * 8; i += WARPS * 32) {
+    const int strip = i / (8 * TOKENS), row = (share.first_strip + strip) * 16 + i % 8 * 2;
+    const float2 sums = share.template total<float2>(strip_sums, strip, token, i % 8 * 2) * factor;
     if constexpr (EXPERTS)
-      finish_routed(m, part, shared.choices, own_token, row, sums);
+      finish_routed(m, part, shared.choices, share.token, row, sums);
     else
       finish_pair(m, part, token, row, sums.x, sums.y, bias_pair(m, part, row));
   }

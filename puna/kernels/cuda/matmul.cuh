@@ -26,8 +26,8 @@ struct Matmul {
   Handover next;
   const float *x, *norm, *bias;
   u8* staged;  // x as the tensor cores take it
-  float*
-      token_factors;  // by which the products of `staged` are still to be multiplied, or a Handover's squares
+  // By which the products of `staged` are still to be multiplied; or a Handover's squares.
+  float* token_factors;
   float* parked;
   u32* arrivals;
   int tokens, x_stride, out_stride, last_bias;
@@ -81,10 +81,6 @@ inline int source_row(const Matmul& m, int staged_row) {
 // The norm's division is linear, so it waits until after the product.
 inline float norm_factor(const Matmul& m, float squares) {
   return NORMALIZE ? rsqrtf(squares * (1.f / K) + m.epsilon) : 1.f;
-}
-
-inline float block_sum(float value) {
-  return across_block(value, [](float a, float b) { return a + b; });
 }
 
 enum Ending {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from puna.kernels.cuda.device import Device, Kernel
 from puna.kernels.cuda.gpu import Array, Launch
-from puna.kernels.cuda.matmul_plan import Ending
+from puna.kernels.cuda.product import Ending
 from puna.kernels.cuda.units import unit_columns, units_shape, weights_program
 from puna.kernels.cuda.uploader import PIECE_BYTES, Uploader
 from puna.kernels.formats import Format, Tensor

@@ -2,6 +2,7 @@
 //
 // Codes and activations meet as integers. The scales are applied afterwards, in f32, group by group.
 #pragma once
+#include "mma.cuh"
 #include "slices.cuh"
 
 // An mma has eight columns. With fewer tokens, the spare columns keep the dot products of several groups

@@ -3,54 +3,7 @@
 // ARCH is the generation whose instructions may be used: 75, 80 or 90. It can be older than the one being
 // compiled for. A pair of f16 travels as a u32, so that no toolkit header is needed.
 #pragma once
-
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned;
-using u64 = unsigned long long;
-
-constexpr u32 ALL_LANES = ~0u;
-
-inline int lane_id() { return threadIdx.x % 32; }
-// The shuffle tells the compiler that a warp's lanes agree.
-inline int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
-constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-constexpr int lesser(int a, int b) { return a < b ? a : b; }
-inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// Combines the lanes whose ids differ only in the bits from FROM up to, but not including, TO.
-template <int FROM = 1, int TO = 32, class T, class Combine>
-inline T across_lanes(T value, Combine combine) {
-#pragma unroll
-  for (int bit = FROM; bit < TO; bit *= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, bit));
-  return value;
-}
-template <int FROM = 1, int TO = 32, class T>
-inline T lane_sum(T value) {
-  return across_lanes<FROM, TO>(value, [](T a, T b) { return a + b; });
-}
-template <int FROM = 1, int TO = 32, class T>
-inline T lane_max(T value) {
-  return across_lanes<FROM, TO>(value, [](T a, T b) { return max(a, b); });
-}
-
-inline u32 warp_max(u32 value) {
-#if ARCH >= 80
-  return __reduce_max_sync(ALL_LANES, value);
-#else
-  return lane_max(value);
-#endif
-}
-
-// Every thread of the block gets the result. A kernel calls this once for each kind of Combine.
-template <class Combine>
-inline float across_block(float value, Combine combine) {
-  __shared__ float of_warp[32];
-  value = across_lanes(value, combine);
-  if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
-  __syncthreads();
-  return across_lanes(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : 0.f, combine);
-}
+#include "basics.cuh"
 
 // Keeps the compiler from moving the work on these registers past a wait or an asynchronous instruction.
 template <int COUNT>
@@ -67,12 +20,18 @@ inline float half_to_float(u16 bits) {
   return value;
 }
 
-// As f16, or as bf16 if BRAIN, which needs sm_80.
+// As f16, or as bf16 if BRAIN.
 template <bool BRAIN = false>
 inline u32 pack_halves(float low, float high) {
   u32 pair;
-  if constexpr (BRAIN) {
+  if constexpr (BRAIN && ARCH >= 80) {
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else if constexpr (BRAIN) {
+    const auto rounded = [](float x) {
+      const u32 bits = __float_as_uint(x);
+      return x == x ? bits + 0x7fff + (bits >> 16 & 1) >> 16 : 0x7fff;
+    };
+    pair = rounded(low) | rounded(high) << 16;
   } else if constexpr (ARCH >= 80) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   } else {
@@ -133,89 +92,6 @@ inline float fast_exp2(float x) {
 inline int sum_signed_bytes(u32 bytes) {
   asm("dp4a.s32.s32 %0, %0, 0x01010101, 0;" : "+r"(bytes));
   return bytes;
-}
-
-inline float2 operator*(float2 a, float b) { return {a.x * b, a.y * b}; }
-inline float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
-inline float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
-inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
-inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-inline float4 four(float a) { return {a, a, a, a}; }
-inline float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
-
-// Tensor cores: c[16 x 8] += a[16 x k] b[k x 8]. Lane 4g + t holds rows g and g + 8 of a, column g of b,
-// and in c the columns 2t and 2t + 1 of row g, then those of row g + 8.
-
-#define MMA_HALVES(instructions)                       \
-  asm(instructions                                     \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
-
-template <bool BRAIN = false>
-inline void mma_halves(float* c, uint4 a, u32 b0, u32 b1) {
-  if constexpr (BRAIN) {
-    MMA_HALVES(
-        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-        "{%0,%1,%2,%3};");
-  } else if constexpr (ARCH >= 80) {
-    MMA_HALVES(
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-        "{%0,%1,%2,%3};");
-  } else {
-    MMA_HALVES(
-        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
-        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};");
-  }
-}
-
-// Floats rounded to 11 bits, k = 8, from sm_80. Lane 4g + t holds k = t and k = t + 4.
-inline void mma_floats(float* c, float4 a, float b0, float b1) {
-  const auto rounded = [](float x) { return __float_as_uint(x) + 0x1000; };  // the instruction truncates
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(rounded(a.x)), "r"(rounded(a.y)), "r"(rounded(a.z)), "r"(rounded(a.w)), "r"(rounded(b0)),
-        "r"(rounded(b1)));
-}
-
-// Unsigned bytes times signed bytes, k = 16.
-inline void mma_bytes(int* c, uint2 a, u32 b) {
-#if ARCH >= 80
-  asm("mma.sync.aligned.m16n8k16.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-#else
-  asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0,%1}, {%4}, {%6}, {%0,%1};"
-      "mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%2,%3}, {%5}, {%6}, {%2,%3};"
-#endif
-      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
-      : "r"(a.x), "r"(a.y), "r"(b));
-}
-
-// The same with k = 32.
-inline void mma_bytes(int* c, uint2 a0, uint2 a1, u32 b0, u32 b1) {
-#if ARCH >= 80
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
-      : "r"(a0.x), "r"(a0.y), "r"(a1.x), "r"(a1.y), "r"(b0), "r"(b1));
-#else
-  mma_bytes(c, a0, b0);
-  mma_bytes(c, a1, b1);
-#endif
-}
-
-// Four 8 x 8 matrices of f16 from shared memory; lanes 8i to 8i + 7 point at the rows of the i-th.
-template <bool TRANSPOSED = false>
-inline uint4 load_matrices(const void* row) {
-  uint4 m;
-#define LDMATRIX(how)                                                                 \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)                           \
-               : "r"(shared_address(row))                                             \
-               : "memory")
-  if constexpr (TRANSPOSED)
-    LDMATRIX(".trans");
-  else
-    LDMATRIX("");
-  return m;
 }
 
 // Memory

@@ -4,6 +4,7 @@
 // find go to shared memory, from which each thread assembles whole bytes. Arithmetic is the limit.
 // Defines: SOURCE and SOURCE_BITS, WEIGHTED, THREADS, and the fields of the format's `Scheme`.
 #include "formats.cuh"
+#include "reductions.cuh"
 
 constexpr int GROUPS = BLOCK_WEIGHTS / GROUP, BLOCKS = THREADS / GROUPS;
 // A block's numbers are its codes, its two kinds of factor and its two units.

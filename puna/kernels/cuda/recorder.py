@@ -10,11 +10,9 @@ from puna.kernels.cuda.calls import AttentionCall, Call, lower, matmul_calls
 from puna.kernels.cuda.device import Kernel, Program
 from puna.kernels.cuda.gpu import Argument, Array, Gpu, Launch, address
 from puna.kernels.cuda.holdings import Holdings
-from puna.kernels.cuda.matmul_plan import (
-    Product,
-    choose_routing,
-)
+from puna.kernels.cuda.matmul_plan import choose_routing
 from puna.kernels.cuda.matrix import DeviceMatrix, dequantize
+from puna.kernels.cuda.product import Product
 from puna.kernels.cuda.row_plans import plan_blend, plan_delta_net, plan_grouping
 from puna.kernels.cuda.sampler import DeviceSampled, sampling_kernel
 from puna.kernels.draws import Sampled

@@ -2,7 +2,7 @@
 //
 // Defines: EXPERTS, which is 0 for a plain matmul; USED.
 #pragma once
-#include "ptx.cuh"
+#include "reductions.cuh"
 
 struct Choice {
   int expert;
@@ -21,10 +21,7 @@ struct Routing {
 };
 
 // Orders as the score does, with NaN on top so that it spoils the weights. Never zero.
-inline u32 score_key(float score) {
-  const u32 bits = score == score ? __float_as_uint(score + 0.f) : 0x7fffffff;
-  return bits >> 31 ? ~bits : bits | 1u << 31;
-}
+inline u32 score_key(float score) { return to_ordered(score) | (score == score ? 0 : ~0u); }
 
 // By a whole warp. Each of the first USED lanes gets the choice of its rank.
 inline Choice choose_experts(const Routing& r, int token) {
@@ -49,7 +46,7 @@ inline Choice choose_experts(const Routing& r, int token) {
     for (int i = 0; i < EACH; i++) keys[i] = expert == i * 32 + lane_id() ? 0 : keys[i];
     if (lane_id() == rank) own.expert = expert, own_key = best;
   }
-  const float score = __uint_as_float(own_key >> 31 ? own_key ^ 1u << 31 : ~own_key);
+  const float score = from_ordered(own_key);
   const float top = __shfl_sync(ALL_LANES, score, 0), odds = lane_id() < USED ? __expf(score - top) : 0;
   own.weight = __fdividef(odds, lane_sum<1, 16>(odds)) * (r.scales ? __ldg(r.scales + own.expert) : 1);
   return own;

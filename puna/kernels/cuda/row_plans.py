@@ -1,7 +1,7 @@
 """The launches of the kernels that are neither matmuls nor attention."""
 
 from puna.kernels.cuda.device import Device, Kernel, Program
-from puna.kernels.cuda.matmul_plan import FEW_TOKENS, Routed
+from puna.kernels.cuda.product import FEW_TOKENS, Routed
 from puna.kernels.operands import Gate, Norm, Recurrence
 from puna.kernels.rounding import ceil_div
 from puna.kernels.step import StepShape
@@ -28,9 +28,9 @@ def plan_blend(
         WIDTH=width,
         RUN=run,
         TEAM=team,
-        NORM=1 + (norm.bias is not None) if norm else 0,
+        NORM=("LAYER_NORM" if norm.bias else "RMS_NORM") if norm else "NO_NORM",
         ACTIVATION=gate.activation.upper() if gate else "IDENTITY",
-        GATE=min(gate.values.width, 2) if gate else 0,
+        GATE=("GATE_A_ROW" if gate.values.width == 1 else "GATE_AN_ELEMENT") if gate else "NO_GATE",
         ADD=add,
     )
     return _kernel(device, program, "blend", rows, ceil_div(rows * ceil_div(width, run) * team, THREADS))

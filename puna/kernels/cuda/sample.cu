@@ -3,7 +3,7 @@
 // Nothing is sorted. A token's key orders it by logit and then by lower id, each filter is a least or a
 // greatest key, and that is found by bisection. A cheap bound first brings the few tokens that matter into
 // shared memory, so the time goes to two passes over the row.
-#include "ptx.cuh"
+#include "reductions.cuh"
 
 constexpr int THREADS = 1024, SHORTLIST = 4096, MAX_ALTERNATIVES = 20;
 constexpr float CERTAIN = 1ull << 40;  // the best token's mass: sums of integers do not depend on their order
@@ -33,31 +33,10 @@ struct Survey {
 
 inline float minus_infinity() { return __uint_as_float(0xff800000); }
 
-inline u64 key_of(float logit, int token) {
-  const u32 bits = __float_as_uint(logit + 0.f);  // one zero, not two
-  return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~u32(token);
-}
+inline u64 key_of(float logit, int token) { return u64(to_ordered(logit)) << 32 | ~u32(token); }
 inline u64 least_key(float logit) { return key_of(logit, 0) >> 32 << 32; }
 inline int token_of(u64 key) { return ~u32(key); }
-inline float logit_of(u64 key) { return __uint_as_float(key >> 63 ? key >> 32 & ~0u >> 1 : ~key >> 32); }
-
-// Unlike `across_block`, this may be called again and again.
-template <class T, class Combine>
-inline T fold_block(T value, Combine combine) {
-  __shared__ T of_warp[32];
-  value = across_lanes(value, combine);
-  __syncthreads();
-  if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
-  __syncthreads();
-  return across_lanes(of_warp[lane_id()], combine);
-}
-inline u64 block_max(u64 value) {
-  return fold_block(value, [](u64 a, u64 b) { return max(a, b); });
-}
-template <class T>
-inline T block_sum(T value) {
-  return fold_block(value, [](T a, T b) { return a + b; });
-}
+inline float logit_of(u64 key) { return from_ordered(key >> 32); }
 
 template <int UNROLL, class Visit>
 inline void for_each_logit(const float* logits, int count, Visit visit) {

@@ -1,47 +1,9 @@
-// Quantizing and dequantizing whole arrays, by the rules of quantizing/scaling.py and quantizing/hqq.py.
+// Quantizing and dequantizing whole arrays as FP8 or int8, by the rules of quantizing/scaling.py.
 //
-// All are bound by memory. Each reads its input once, VECTOR neighbours at a time, with several loads of a
-// thread in flight. A vector never crosses the edge of a block or of a group.
-//
-// Defines: FLOAT, the type of the matrix; VECTOR; LOADS, the vectors of a thread; and those of each part.
-#include "bf16.cuh"
-#include "formats.cuh"
-
-template <class Float>
-struct Stored {
-  using Bits = u16;
-  static u16 of(float x) { return pack_halves(x, 0); }
-};
-template <>
-struct Stored<F32> {
-  using Bits = u32;
-  static u32 of(float x) { return __float_as_uint(x); }
-};
-template <>
-struct Stored<BF16> {
-  using Bits = u16;
-  static u16 of(float x) { return pack_bf16(x, 0); }
-};
-using Bits = Stored<FLOAT>::Bits;
-
-template <class T>
-struct alignas(lesser(16, sizeof(T) * VECTOR)) Vector {
-  T at[VECTOR];
-};
-template <class T>
-inline Vector<T> load(const T* from) {
-  return *(const Vector<T>*)from;
-}
-template <class T, class Make>
-inline void store(T* to, Make make) {
-  Vector<T> vector;
-#pragma unroll
-  for (int i = 0; i < VECTOR; i++) vector.at[i] = make(i);
-  *(Vector<T>*)to = vector;
-}
-
-// Defines: CODES, one of the three structs; LARGEST, its limit; BLOCK_ROWS; BLOCK_COLUMNS.
-#ifdef CODES
+// Both are bound by memory. Each reads its input once, with a thread's LOADS vectors in flight together.
+// Defines: CODES, one of the three structs; LARGEST, its limit; BLOCK_ROWS; BLOCK_COLUMNS; LOADS.
+#include "arrays.cuh"
+#include "reductions.cuh"
 
 inline float e4m3_or_480(u32 code) { return half_to_float(shrunk_e4m3(code, 0)) * E4M3_SHRINK; }
 
@@ -141,49 +103,6 @@ extern "C" __global__ void dequantize(Bits* out, const u8* codes, const float* s
     if (top + i >= rows) break;
     store(out + size_t(top + i) * columns + column,
           [&](int j) { return Stored<FLOAT>::of(CODES::decode(loaded[i].at[j]) * factors[i]); });
-  }
-}
-
-#endif
-
-// Defines: CELL, CODE_BITS and SLABS of the packing; LINE, the type of scales and zeros; AXIS; COLUMNS of the
-// codes.
-#else
-
-using Line = Stored<LINE>::Bits;
-
-// A thread has LOADS vectors of cells, and so that many of each slab. Along axis 0 they lie one below
-// another, and so have the same scales and zeros.
-extern "C" __global__ void dequantize(Bits* out, const CELL* cells, const Line* scales, const Line* zeros,
-                                      u32 rows) {
-  constexpr u32 ACROSS = COLUMNS / VECTOR;
-  const u32 slab_rows = ceil_div(rows, SLABS), thread = blockIdx.x * blockDim.x + threadIdx.x;
-  u32 first_row[LOADS], column[LOADS];
-  Vector<CELL> loaded[LOADS];
-  Line row_scale[LOADS][SLABS], row_zero[LOADS][SLABS];
-#pragma unroll
-  for (int i = 0; i < LOADS; i++) {
-    const size_t index = AXIS ? size_t(blockIdx.x * LOADS + i) * blockDim.x + threadIdx.x : thread;
-    first_row[i] = AXIS ? index / ACROSS : thread / ACROSS * LOADS + i, column[i] = index % ACROSS * VECTOR;
-    loaded[i] = load(cells + size_t(min(first_row[i], slab_rows - 1)) * COLUMNS + column[i]);
-#pragma unroll
-    for (int slab = 0; slab < SLABS * AXIS; slab++) {
-      const u32 row = min(first_row[i] + slab * slab_rows, rows - 1);
-      row_scale[i][slab] = scales[row], row_zero[i][slab] = zeros[row];
-    }
-  }
-  Vector<Line> column_scale, column_zero;
-  if constexpr (AXIS == 0) column_scale = load(scales + column[0]), column_zero = load(zeros + column[0]);
-#pragma unroll
-  for (int at = 0; at < LOADS * SLABS; at++) {
-    const int i = at / SLABS, slab = at % SLABS;
-    const u32 row = first_row[i] + slab * slab_rows;
-    if (first_row[i] >= slab_rows || row >= rows) continue;
-    store(out + size_t(row) * COLUMNS + column[i], [&](int j) {
-      const float code = small_float(bit_field(loaded[i].at[j], SLABS - 1 - slab, CODE_BITS));
-      const float zero = LINE::value(AXIS ? row_zero[i][slab] : column_zero.at[j]);
-      return Stored<FLOAT>::of((code - zero) * LINE::value(AXIS ? row_scale[i][slab] : column_scale.at[j]));
-    });
   }
 }
 

@@ -1,4 +1,4 @@
-"""scaled.cu on a caller's CuPy arrays. Outputs are contiguous, and inputs may have any strides."""
+"""scaled.cu and hqq.cu on a caller's CuPy arrays. Outputs are contiguous, and inputs may have any strides."""
 
 from math import gcd
 

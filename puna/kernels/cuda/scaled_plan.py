@@ -1,4 +1,4 @@
-"""The launches of scaled.cu. `vector` is how many neighbours can be read at once."""
+"""The launches of scaled.cu and hqq.cu. `vector` is how many neighbours can be read at once."""
 
 from puna.kernels.cuda.device import Device, Kernel, Program
 from puna.kernels.formats.ranges import RANGES
@@ -38,7 +38,7 @@ def plan_hqq(
     threads = ceil_div(cells[0] * across, loads) if axis else ceil_div(cells[0], loads) * across
     types = {"FLOAT": names[0], "LINE": names[1], "CELL": "u32" if bits == 3 else "u8"}
     sizes = {"VECTOR": vector, "LOADS": loads, "CODE_BITS": bits, "SLABS": slabs, "COLUMNS": cells[1]}
-    program = Program.of("scaled.cu", device, AXIS=axis, **types, **sizes)
+    program = Program.of("hqq.cu", device, AXIS=axis, **types, **sizes)
     return Kernel(program, "dequantize", (ceil_div(threads, _THREADS), 1, 1), _THREADS)
 
 

@@ -5,9 +5,12 @@
 //
 //   [token][t][columns 4t..4t+3, then 16+4t..16+4t+3] [scale][token] [sum][token] [sum of a half][2][token]
 //
-// Defines: TOKENS; NEXT_SLICES, if this kernel writes the next one's slices: 1 for int8, 2 for f16.
+// Defines: TOKENS; NEXT_SLICES, the form in which this kernel writes the next one's slices.
 #pragma once
 #include "formats.cuh"
+#include "reductions.cuh"
+
+enum SliceForm { NO_SLICES, INT8_SLICES, F16_SLICES };
 
 constexpr float SMALLEST_PEAK = 1e-30f;  // keeps the reciprocal of an all-zero group finite
 
@@ -59,5 +62,5 @@ struct Handover {
   float* squares;     // [token][slice], for the norm
   const float* norm;  // may be null
 
-  SlicesOf<NEXT_SLICES == 1> slice(int index) const { return SlicesOf<NEXT_SLICES == 1>{slices}.from(index); }
+  auto slice(int index) const { return SlicesOf<NEXT_SLICES == INT8_SLICES>{slices}.from(index); }
 };

@@ -4,6 +4,7 @@
 // elements of the values that a block takes, which for a large head is half; WGMMA_ATTENTION.
 #pragma once
 #include "cache.cuh"
+#include "mma.cuh"
 #include "wgmma.cuh"
 
 constexpr float LOG2_E = 1.44269504f;

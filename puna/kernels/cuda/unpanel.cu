@@ -5,7 +5,7 @@
 // a warp uses all of each line that it reads. It is far quicker than the bus that brings the panels.
 //
 // Defines: LANES; BLOCK_BYTES; TERMS, the most that one byte is made of.
-#include "ptx.cuh"
+#include "basics.cuh"
 
 struct alignas(16) Term {
   int at, lane_bytes, shift, mask;
