@@ -148,7 +148,7 @@ def test_the_table_undoes_the_cpus_panels(host, name):
 def test_streamed_weights_equal_loaded_ones(backend, link, name, mapped, monkeypatch):
     if backend.name == "CPU":
         pytest.skip("only a GPU repacks what it is sent")
-    monkeypatch.setattr("puna.kernels.cuda.matrix.PIECE_BYTES", 1 << 15)
+    monkeypatch.setattr("puna.kernels.split.bus.PIECE_BYTES", 1 << 15)
     split = SplitBackend(backend, host := CpuBackend(threads=1, repack_bytes=0 if mapped else None), link)
     tensor = random_tensor(name, 1003, 512, 0)
     hosted = split.hosting.load_matrix([tensor])

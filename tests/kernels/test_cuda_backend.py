@@ -34,6 +34,15 @@ def test_cuda_matmuls_on_any_grid(pytestconfig, changes, operation, tokens):
     check(make(open_gpu(pytestconfig, **changes), operation, "Q4_K", 2600, 2048, tokens))
 
 
+@pytest.mark.parametrize("piece_bytes", [1, 1 << 15], ids=["less than a strip", "some strips"])
+@pytest.mark.parametrize("operation", ["project", "gated"])
+def test_cuda_weights_arrive_in_many_pieces(pytestconfig, monkeypatch, operation, piece_bytes):
+    backend = open_gpu(pytestconfig)
+    for module in "matrix", "uploader":
+        monkeypatch.setattr(f"puna.kernels.cuda.{module}.PIECE_BYTES", piece_bytes)
+    check(make(backend, operation, "Q4_K", 2603, 512, 1))
+
+
 def test_cuda_memory_runs_out_in_one_line_and_comes_back(pytestconfig):
     backend = open_gpu(pytestconfig)
     with pytest.raises(OutOfMemoryError, match=r"out of memory: 1,048,576 MiB more needed, [\d,]+ MiB free$"):

@@ -49,6 +49,7 @@ class CudaBackend:
         return load_matrix(self._uploader, parts, gated)
 
     def dequantize(self, matrix: DeviceMatrix) -> Floats:
+        self._uploader.flush()
         out = self.rows(matrix.rows, matrix.columns)
         self.gpu.run([dequantize(self.gpu.device, out, matrix, None)])
         return self.read(out)
@@ -84,7 +85,7 @@ class CudaBackend:
         return StepShape(tokens, sequences, logits, max(4096, power_of_two(shape.pages)), shape.generating)
 
     def recorder(self, room: StepShape) -> CudaRecorder:
-        return CudaRecorder(self.gpu, room)
+        return CudaRecorder(self.gpu, room, self._uploader.flush)
 
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> DeviceSampled:
         return sample(self.gpu, logits, draws)
@@ -99,8 +100,10 @@ class CudaBackend:
         return measure_limits(self.gpu)
 
     def synchronize(self) -> None:
+        self._uploader.flush()
         self.stream.synchronize()
 
     def close(self) -> None:
+        self._uploader.flush()
         self.gpu.close()
-        vars(self).pop("_uploader", None)
+        del self._uploader  # and with it, its threads

@@ -65,9 +65,9 @@ def dequantize(device: Device, out: Rows, matrix: DeviceMatrix, ids: Array | Non
     return Launch(kernel, (out.memory, out.stride, part.units, matrix.rows, matrix.columns, ids))
 
 
-def piece_rows(format: Format, columns: int) -> int:
-    """Of a tensor, that are sent at once."""
-    return min(PIECE_BYTES // format.byte_count(columns) // 16 * 16, 1 << 18)
+def piece_rows(format: Format, columns: int, byte_count: int) -> int:
+    """Of a tensor, that are sent at once: whole strips, and at least one."""
+    return 16 * min(max(1, byte_count // format.byte_count(16 * columns)), 1 << 14)
 
 
 def repacking(
@@ -82,14 +82,18 @@ def repacking(
 
 def _repack(uploader: Uploader, stack: Sequence[tuple[Tensor, ...]]) -> Array:
     gpu, format, columns = uploader.gpu, stack[0][0].format, stack[0][0].shape[1]
-    row_bytes, step = format.byte_count(columns), piece_rows(format, columns)
+    row_bytes, step = format.byte_count(columns), piece_rows(format, columns, PIECE_BYTES // len(stack[0]))
     total = sum(tensor.shape[0] for entry in stack for tensor in entry)
     units, done = gpu.empty(units_shape(format, total, columns)), 0
+
+    def launch(first_row: int, count: int, tensors: int, piece: Array) -> Launch:
+        sources = [piece[index * count * row_bytes :] for index in range(tensors)]
+        return repacking(gpu.device, format, units[first_row // 16 :], sources, tensors * count, columns)
+
     for entry in stack:
-        sources = [tensor.data for tensor in entry]
         for first in range(0, entry[0].shape[0], step):
-            pieces = [uploader.send(data[first * row_bytes : (first + step) * row_bytes]) for data in sources]
-            rows = len(entry) * min(step, entry[0].shape[0] - first)
-            gpu.run([repacking(gpu.device, format, units[done // 16 :], pieces, rows, columns)])
-            done += rows
+            count = min(step, entry[0].shape[0] - first)
+            parts = [tensor.data[first * row_bytes : (first + count) * row_bytes] for tensor in entry]
+            uploader.send(parts, partial(launch, done, count, len(entry)))
+            done += len(entry) * count
     return units

@@ -45,8 +45,9 @@ class CudaRecord:
 
 
 class CudaRecorder:
-    def __init__(self, gpu: Gpu, room: StepShape) -> None:
+    def __init__(self, gpu: Gpu, room: StepShape, flush_weights: Callable[[], None]) -> None:
         self._gpu, self._device, self._room = gpu, gpu.device, room
+        self._flush_weights = flush_weights
         self._layout = StepLayout.of(room)
         self._step = gpu.empty((self._layout.size,), np.int32)
         self._step_arrays = arguments.Step(*(address(self._step) + 4 * start for start in self._layout[:-1]))
@@ -152,6 +153,7 @@ class CudaRecorder:
         self._parts.append([])
 
     def finish(self) -> CudaRecord:
+        self._flush_weights()
         parts = [lower(calls, self.held) for calls in self._parts]
         launches = [launch for part in parts for launch in part]
         # Sampling follows, and is compiled beside the rest rather than while an answer is being timed.

@@ -19,13 +19,14 @@ from puna.kernels.cuda.device import Kernel, Program
 from puna.kernels.cuda.gpu import Array, Gpu, Launch
 from puna.kernels.cuda.matrix import DeviceMatrix, arrange, piece_rows, repacking
 from puna.kernels.cuda.units import units_shape
-from puna.kernels.cuda.uploader import PIECE_BYTES
 from puna.kernels.formats import Bytes, Format, Tensor
 from puna.kernels.operands import Rows
 from puna.kernels.rounding import ceil_div, round_up
 from puna.kernels.split.link import RING_BYTES, Hosted
 from puna.kernels.split.panels import origins
 
+PIECE_BYTES = 16 << 20
+"""A strip of the widest matrix fits."""
 RING_PIECES = RING_BYTES // PIECE_BYTES - 2
 """Two more are being repacked."""
 _SPARE_BYTES = 256 << 20
@@ -138,7 +139,8 @@ class Bus:
             shape = units_shape(format, sum(tensor.shape[0] for entry in stack for tensor in entry), columns)
             units, landing = landing[: prod(shape)].reshape(shape), landing[round_up(prod(shape), 256) :]
             for entry in stack:
-                for first in range(0, total := entry[0].shape[0], step := piece_rows(format, columns)):
+                total, step = entry[0].shape[0], piece_rows(format, columns, PIECE_BYTES)
+                for first in range(0, total, step):
                     count, sources = min(step, total - first), self._rows[: len(entry)]
                     for tensor, rows in zip(entry, sources, strict=True):
                         pieces.append(self._piece(format, parts[tensor], first, count, rows))
