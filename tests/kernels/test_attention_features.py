@@ -75,6 +75,17 @@ def test_cache_types(backend, shape, keys, values):
         start += count
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"), [("q8_0", (8, 2, 64)), ("q4_0", (4, 2, 256)), ("e5m2", (2, 1, 512))], ids=str
+)
+def test_few_fresh_tokens_in_a_scaled_cache(backend, name, shape):
+    """They start a band, cross from one tile into the next, and share bands with older ones."""
+    layer, start = typed_layer(backend, geometry(*shape), name, name), 0
+    for count in 2, 1, 123, 4, 1, 5, 1:
+        layer.check(a=off_the_rounding_edges(layer, start, count))
+        start += count
+
+
 @pytest.mark.parametrize("name", CACHE_TYPES)
 def test_values_come_back_rounded_to_the_cache_type(backend, name):
     """A window of one gives each token its own value back. Some groups are zeros, and sizes vary widely."""

@@ -5,9 +5,9 @@
 // new tokens to the cache, and starts reading the old ones before the previous kernel has ended. Long
 // contexts are split over blocks, and the last to finish merges the parts in order.
 //
-// Shared memory: [queries][SLOTS tiles, as the cache has them][a tile widened to f16, for scaled types]
+// Shared memory: [queries][SLOTS tiles, as the cache has them][a tile widened to f16, if AsRead says so]
 // Defines: RESIDENT (blocks an SM), SOFTCAP, ALIBI, SINKS, and those of the headers.
-#include "attention_work.cuh"
+#include "attention_tiles.cuh"
 
 // The matmul that follows reads the rows of padding tokens too.
 inline void clear_padding(const Attention& a, int tokens) {
@@ -124,9 +124,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
   }
 
   if (!FRESH) await_predecessor();
-#pragma unroll
-  for (int turn = 0; turn < SLOTS - 1; turn++) fetch(a, work, ring, turn, Kind(turn % 2));
-  const int fresh = work.first_position + own_line();  // the position of this thread's entry
+  TileRing tiles{a, work, ring};
+  tiles.start();
   Entry entry;
   if constexpr (FRESH)
     entry = load_fresh(a, work, queries);
@@ -141,30 +140,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const __g
     for (int side = 0; side < 2; side++)
       softmax.add_sink(side, a.sinks[work.head(own_row + 8 * side)] * LOG2_E);
 
-  for (int start = work.begin, turn = 0; start < work.end; start += TILE) {
-    const auto share_writes = [] {
-      if constexpr (WGMMA_ATTENTION) publish_shared();
-      __syncthreads();
-    };
-    const auto next_tile = [&](auto type, Kind kind) {
-      using Type = decltype(type);
-      u8* tile = ring + u32(turn) % SLOTS * SLOT_BYTES;
-      if (FRESH && fresh >= start && fresh < min(start + TILE, work.end))
-        Type::store(tile, fresh - start, own_element(), kind == KEYS ? entry.key : entry.value);
-      await_copies<SLOTS - 2>();
-      share_writes();
-      fetch(a, work, ring, turn++ + SLOTS - 1, Kind((kind + SLOTS - 1) % 2));
-      if constexpr (Type::SCALED) {
-        widen_tile<Type>(ring + SLOTS * SLOT_BYTES, tile, work.end - start);
-        share_writes();
-        tile = ring + SLOTS * SLOT_BYTES;
-      }
-      return tile + first_key * HEAD * 2;
-    };
-    softmax.score(own_queries, next_tile(Keys{}, KEYS));
+  for (int start = work.begin; start < work.end; start += TILE) {
+    softmax.score(own_queries, tiles.next<Keys>(KEYS, start, first_key, entry.key));
     adjust(a, work, softmax, own_row, start + first_key);
     softmax.weigh();
-    softmax.add_values(next_tile(Values{}, VALUES) + work.first_element * 16);
+    const u8* values = tiles.next<Values>(VALUES, start, first_key, entry.value);
+    softmax.add_values(values, work.first_element, work.end - start - first_key);
   }
   finish(a, work, softmax, (float*)ring, warp);
   clear_padding(a, tokens);

@@ -32,10 +32,8 @@ class Tiling(NamedTuple):
 
     def shared_bytes(self, attention: Attention) -> int:
         size, types = attention.head_size, (attention.key_type, attention.value_type)
-        ring = (
-            self.slots * max(kind.head_bytes(size) for kind in types)
-            + any(kind.peak for kind in types) * 2 * size
-        )
+        widens = not self.few_rows and any(kind.peak for kind in types)
+        ring = self.slots * max(kind.head_bytes(size) for kind in types) + widens * 2 * size
         partials = self.few_rows * (out_elements(size) + 4) * 4  # they take the ring's place at the end
         return self.rows * 2 * size + self.keys * max(ring, partials)
 
@@ -79,7 +77,7 @@ def plan_attention(
     few_rows = room.generating or room.tokens * group <= FEW_ROWS + 16 * room.sequences
     tiling = choose_tiling(device, attention, few_rows)
     fresh = 1 if room.generating else room.tokens
-    fuses = attention.appends and few_rows and not any(kind.peak for kind in types)
+    fuses = attention.appends and few_rows
     fresh *= fuses and fresh <= FEW_TOKENS and fresh * size // 4 <= tiling.warps * 32
     norms_heads = head_norms and fresh > 0 and size == power_of_two(size)
     program = Program.of(

@@ -1,9 +1,9 @@
-// Which rows and keys one block of attention takes, and how it brings them to shared memory.
+// Which rows and keys one block of attention takes, and how it brings its queries to shared memory.
 //
 // A row is one query head of one token, so the heads that share a KV head share a pass over it. The grid
 // does not depend on the lengths: some blocks find that they have no rows or no keys.
 //
-// Defines: FEW_ROWS, WARPS, SLOTS, SHARPENED; FRESH, if not 0, the most tokens that a sequence brings, which
+// Defines: FEW_ROWS, WARPS, SHARPENED; FRESH, if not 0, the most tokens that a sequence brings, which
 // attention then adds to the cache itself.
 #pragma once
 #include "softmax.cuh"
@@ -12,8 +12,6 @@ constexpr bool GENERATING = FRESH == 1;
 constexpr int THREADS = WARPS * 32, ROWS = FEW_ROWS ? 16 : WARPS * 16;
 constexpr int TILE = FEW_ROWS ? WARPS * KEYS_A_WARP : KEYS_A_WARP;  // keys
 constexpr int FEWEST_TILES = FEW_ROWS ? 2 : 8;  // in a split: with fewer, merging costs more than it saves
-constexpr int SLOT_BYTES =
-    TILE / 8 * (Keys::BAND_BYTES > Values::BAND_BYTES ? Keys::BAND_BYTES : Values::BAND_BYTES);
 
 struct Work {
   const int* table;
@@ -70,46 +68,6 @@ inline Work find_work(const Attention& a) {
   return work;
 }
 
-// Starts copying the tile that begins with key `start`. In 16-bit types, positions past the end become zeros,
-// because what the page holds there may be NaN, and fresh tokens are left for the caller.
-template <class Type>
-inline void fetch_tile(const Attention& a, const Work& work, u8* to, int start, Kind kind) {
-  constexpr int RUN = lesser(TILE, PAGE), PIECES = RUN / 8 * Type::BAND_BYTES / 16;
-#pragma unroll
-  for (int run = 0; run < TILE / RUN; run++, start += RUN, to += PIECES * 16) {
-    const u8* from = band_of(a, work.table, min(start, (work.end - 1) / RUN * RUN), work.kv_head, kind);
-#pragma unroll
-    for (u32 first = 0; first < PIECES; first += THREADS) {
-      const int piece = first + threadIdx.x;
-      if (PIECES % THREADS != 0 && piece >= PIECES) break;
-      const int row =
-          (THREADS % HEAD ? u32(piece) / HEAD : first / HEAD + threadIdx.x / HEAD) * 8 + threadIdx.x % 8;
-      if (FRESH && row >= work.first_position - start && row < work.end - start) continue;
-      copy_async(to + piece * 16, from + piece * 16, Type::SCALED || row < work.end - start);
-    }
-  }
-}
-
-// The block's tiles take turns in the ring: keys, values, keys, and so on.
-inline void fetch(const Attention& a, const Work& work, u8* ring, int turn, Kind kind) {
-  if (const int start = work.begin + turn / 2 * TILE; start < work.end) {
-    u8* slot = ring + u32(turn) % SLOTS * SLOT_BYTES;
-    kind == KEYS ? fetch_tile<Keys>(a, work, slot, start, kind)
-                 : fetch_tile<Values>(a, work, slot, start, kind);
-  }
-  commit_copies();
-}
-
-template <class Type>
-inline void widen_tile(u8* squares, const u8* tile, int valid_rows) {
-#pragma unroll
-  for (u32 first = 0; first < TILE * HEAD / 16; first += THREADS) {
-    const u32 i = first + threadIdx.x, row = i / (HEAD / 2) * 8 + i % 8;
-    if (TILE * HEAD / 16 % THREADS == 0 || row < TILE)
-      Type::widen(squares, tile, row, i % (HEAD / 2) / 8 * 16, int(row) < valid_rows);
-  }
-}
-
 inline void put_query(const Attention& a, const Work& work, u8* queries, int row, int element,
                       float4 rotated) {
   const float sharper =
@@ -162,8 +120,12 @@ inline Entry load_fresh(const Attention& a, const Work& work, u8* queries) {
     rotations[i] = GENERATING ? rotation : Rotation(a, work.position(row(i)), element);
     if (!GENERATING) pin(rotations[i].sines), pin(rotations[i].cosines);
   }
-  u8* key_band = band_of(a, work.table, position, work.kv_head, KEYS);
-  u8* value_band = band_of(a, work.table, position, work.kv_head, VALUES);
+  const bool appends =
+      line < work.tokens && work.split == 0 && work.first_row == 0 && work.first_element == 0;
+  const auto band = [&](Kind kind) {
+    return appends ? band_of(a, work.table, position, work.kv_head, kind) : nullptr;
+  };
+  u8 *key_band = band(KEYS), *value_band = band(VALUES);
   for (int spare = work.rows + line; line < LINES && spare < ROWS; spare += LINES)
     put_query(a, work, queries, spare, element, {});
 
@@ -177,7 +139,6 @@ inline Entry load_fresh(const Attention& a, const Work& work, u8* queries) {
 #pragma unroll
   for (int i = 0; i < EACH; i++)
     if (has_row(i)) put_query(a, work, queries, row(i), element, rotations[i](values[i]));
-  if (line < work.tokens && work.split == 0 && work.first_row == 0 && work.first_element == 0)
-    entry.store(key_band, value_band, position, element);
+  entry.store(key_band, value_band, position, element);
   return entry;
 }

@@ -13,6 +13,7 @@ inline int lane_id() { return threadIdx.x % 32; }
 inline int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
+inline u32 bit_field(u32 word, u32 index, int width) { return word >> index * width & (1 << width) - 1; }
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 inline float2 operator*(float2 a, float b) { return {a.x * b, a.y * b}; }

@@ -2,9 +2,11 @@
 #pragma once
 #include "ptx.cuh"
 
-// The i-th pair of E4M3 codes in a word as f16, exactly, but E4M3_SHRINK times too small. NaN becomes 480.
+// Two of a word's E4M3 codes as a pair of f16, exactly, but E4M3_SHRINK times too small. NaN becomes 480.
 constexpr int E4M3_SHRINK = 256;
-inline u32 shrunk_e4m3(u32 word, int i) { return permute(word, 0, i ? 0xb3a2 : 0x9180) << 7 & 0xbf80bf80; }
+inline u32 shrunk_e4m3(u32 word, int low = 0, int high = 1) {
+  return permute(word, 0, 0x8080 + low * 0x11 + high * 0x1100) << 7 & 0xbf80bf80;
+}
 
 // `LIMIT` is the magnitude at which codes saturate.
 template <int MANTISSA, int LIMIT>
@@ -26,8 +28,9 @@ struct Float8 {
       return encode(x);
     }
   }
-  static u32 decode(u32 word, int i) {
-    if (MANTISSA == 2) return __byte_perm(0, word, i ? 0x7060 : 0x5040);
-    return fma_halves(shrunk_e4m3(word, i), pack_halves(E4M3_SHRINK, E4M3_SHRINK), 0);
+  // Bytes `which` and `which + 2`, as a pair of f16.
+  static u32 decode(u32 word, int which) {
+    if (MANTISSA == 2) return __byte_perm(0, word, which ? 0x7050 : 0x6040);
+    return fma_halves(shrunk_e4m3(word, which, which + 2), pack_halves(E4M3_SHRINK, E4M3_SHRINK), 0);
   }
 };

@@ -38,7 +38,6 @@ inline float small_float(int value) {
 inline float times_small(float factor, int value) {
   return fmaf(__int_as_float(__float_as_int(WHOLE_NUMBERS) + value), factor, -WHOLE_NUMBERS * factor);
 }
-inline u32 bit_field(u32 word, u32 index, int width) { return word >> index * width & (1 << width) - 1; }
 // Byte i % RUN holds codes i, i + RUN, ... from its lowest bits up; further codes go to the next RUN bytes.
 template <int WIDTH, int RUN>
 inline u32 strided_code(const u8* bytes, u32 i) {

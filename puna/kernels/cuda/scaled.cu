@@ -5,7 +5,7 @@
 #include "arrays.cuh"
 #include "reductions.cuh"
 
-inline float e4m3_or_480(u32 code) { return half_to_float(shrunk_e4m3(code, 0)) * E4M3_SHRINK; }
+inline float e4m3_or_480(u32 code) { return half_to_float(shrunk_e4m3(code)) * E4M3_SHRINK; }
 
 struct e4m3 {
   static u32 encode(float x) { return Float8<3, LARGEST>::convert(x); }

@@ -4,7 +4,6 @@
 // elements of the values that a block takes, which for a large head is half; WGMMA_ATTENTION.
 #pragma once
 #include "cache.cuh"
-#include "mma.cuh"
 #include "wgmma.cuh"
 
 constexpr float LOG2_E = 1.44269504f;
@@ -36,8 +35,7 @@ struct Softmax {
         const uint4 a = load_matrices(queries + square_offset(lane % 16, k + lane / 16 * 8));
 #pragma unroll
         for (int key = 0; key < KEYS_A_WARP; key += 16) {
-          const uint4 b =
-              load_matrices(keys + square_offset(key + lane / 16 * 8 + lane % 8, k + lane / 8 % 2 * 8));
+          const uint4 b = AsRead<Keys>::as_keys(keys + key / 8 * AsRead<Keys>::BAND_BYTES, k);
           mma_halves<Keys::BRAIN>(scores + key / 2, a, b.x, b.y);
           mma_halves<Keys::BRAIN>(scores + key / 2 + 4, a, b.z, b.w);
         }
@@ -80,7 +78,7 @@ struct Softmax {
       total[i / 2 % 2] += scores[i] = fast_exp2(scores[i] - top[i / 2 % 2]);
   }
 
-  void add_values(const u8* values) {
+  void add_values(const u8* values, int first_element, int valid_keys) {
     uint4 weights[KEYS_A_WARP / 16];
 #pragma unroll
     for (int i = 0; i < KEYS_A_WARP / 16; i++) {
@@ -90,7 +88,7 @@ struct Softmax {
       weights[i] = {pair(0), pair(2), pair(4), pair(6)};
     }
     if constexpr (WGMMA_ATTENTION) {
-      const u64 b = describe(values, HEAD * 16, 128);
+      const u64 b = describe(values + first_element * 16, HEAD * 16, 128);
       run_wgmmas(out, [&] {
 #pragma unroll
         for (int i = 0; i < KEYS_A_WARP / 16; i++)
@@ -101,8 +99,8 @@ struct Softmax {
       for (int i = 0; i < KEYS_A_WARP / 16; i++) {
 #pragma unroll
         for (int n = 0; n < OUT; n += 16) {
-          const uint4 b =
-              load_matrices<true>(values + square_offset(16 * i + lane_id() % 16, n + lane_id() / 16 * 8));
+          const uint4 b = AsRead<Values>::as_values(values + 2 * i * AsRead<Values>::BAND_BYTES,
+                                                    first_element + n, valid_keys - 16 * i);
           mma_halves<Values::BRAIN>(out + n / 2, weights[i], b.x, b.y);
           mma_halves<Values::BRAIN>(out + n / 2 + 4, weights[i], b.z, b.w);
         }

@@ -86,7 +86,7 @@ struct QuantizedUnit {
       if constexpr (QUANTIZED)
         return s.scale * (int(bit_field(word, i, 8)) - ZERO) - s.minimum;
       else
-        return s.scale * (half_to_float(shrunk_e4m3(word >> 8 * i, 0)) * E4M3_SHRINK);
+        return s.scale * (half_to_float(shrunk_e4m3(word >> 8 * i)) * E4M3_SHRINK);
     };
     return {value(0), value(1), value(2), value(3)};
   }
@@ -102,7 +102,7 @@ struct QuantizedUnit {
         const u32 word = codes(step, side);
         const u32 centred = QUANTIZED
                                 ? raise_bytes(word, i, Block::SHRINK << side * BOOST, ZERO / Block::SHRINK)
-                                : shrunk_e4m3(word, i);
+                                : shrunk_e4m3(word, 2 * i, 2 * i + 1);
         pairs[2 * i + side] = apply_line(centred, pack_halves(s.scale * Block::SHRINK, -s.minimum));
       }
     }

@@ -29,7 +29,7 @@ class Uploader:
         self._leaving: deque[tuple[Bytes, Any]] = deque()  # each is kept until its event
 
     def send(self, parts: Sequence[Bytes], use: Callable[[Array], Launch]) -> None:
-        """Put `parts` end to end on the device and launch what `use` makes of them, at the latest in `flush`."""
+        """Put `parts` end to end on the device and launch what `use` makes of them, now or by `flush`."""
         if len(self._filling) == _THREADS:
             self._queue_oldest()
         size = sum(map(len, parts))
