@@ -1,12 +1,17 @@
-"""Running programs and timing calls, for the scripts in this folder."""
+"""Running programs, timing calls and writing models, for the scripts in this folder."""
 
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from tempfile import TemporaryFile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
 from time import perf_counter
+
+from puna.errors import PunaError
 
 PUNA = [sys.executable, "-m", "puna"]
 
@@ -65,3 +70,26 @@ def timings(
         work()
         seconds.append(perf_counter() - started)
     return seconds
+
+
+def write_random(model: str, layers: int | None, path: Path) -> None:
+    from puna.models.conversion.to_gguf import convert
+    from puna.models.random_weights import random_model
+
+    convert(random_model(model, layers), path, None)
+
+
+@contextmanager
+def as_file(model: str, layers: int | None = None) -> Iterator[str]:
+    """The model's path. A random one is written to a temporary file."""
+    if not model.startswith("random:"):
+        yield model
+        return
+    # In another process, since this one's peak memory would count as that of the programs it starts.
+    with TemporaryDirectory() as folder, ProcessPoolExecutor(1) as writer:
+        path = Path(folder, "model.gguf")
+        try:
+            writer.submit(write_random, model, layers, path).result()
+        except PunaError as error:
+            sys.exit(str(error))
+        yield str(path)
