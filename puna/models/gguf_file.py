@@ -2,12 +2,13 @@
 
 import re
 import struct
+from array import array
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from puna.errors import PunaError
 from puna.kernels.formats import FORMATS, Format, Tensor
@@ -195,28 +196,30 @@ class _Header:
         self._strings_left -= count
         if self._strings_left < 0:
             raise self.damaged(f"it claims more than the limit of {MAX_STRINGS} strings")
-        start, reach = self.position, 0
-        runs: list[ArrayLike] = [[start]]
-        while count:
-            runs.append(singly := self._skip_singly(min(count, _SINGLY)))
-            if count := count - len(singly):
+        start, bounds, reach = self.position, array("q", [self.position]), 0
+        while len(bounds) <= count:
+            bounds.fromlist(self._skip_singly(min(count + 1 - len(bounds), _SINGLY)))
+            if left := count + 1 - len(bounds):
                 # The reach grows only with success, which bounds the work that is in vain.
                 before = self.position
-                runs.append(bulk := self._skip_in_bulk(count, min(4096 + 4 * reach, _BULK_BYTES)))
-                count, reach = count - len(bulk), self.position - before
-        return Strings(self.content[start : self.position], np.concatenate(runs) - start)
+                bounds.frombytes(self._skip_in_bulk(left, min(4096 + 4 * reach, _BULK_BYTES)).tobytes())
+                reach = self.position - before
+        return Strings(self.content[start : self.position], np.subtract(bounds, start))
 
     def _skip_singly(self, count: int) -> list[int]:
         """Where each of the next strings ends."""
         content, position, length_at = self.content, self.position, LENGTH.unpack_from
         try:
             ends = [position := position + 8 + length_at(content, position)[0] for _ in range(count)]
+            if position <= min(self._end, self.position + MAX_STRING_BYTES):
+                self.position = position
+                return ends
         except (struct.error, OverflowError):
-            position = self._end + 1
-        if position > min(self._end, self.position + MAX_STRING_BYTES):
-            for _ in range(count):  # to name the fault, if there is one
-                self._string()
-        self.position = position
+            pass
+        ends = []
+        for _ in range(count):  # again, with the checks that name a fault
+            self._string()
+            ends.append(self.position)
         return ends
 
     def _skip_in_bulk(self, most: int, reach: int) -> NDArray[np.int64]:
