@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from puna.engine.settings import Constraint, Sampling
     from puna.models.chat import Message
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Constraint",
     "Generation",

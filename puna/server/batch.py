@@ -79,7 +79,7 @@ def _prepare(responder: Responder, line: Line) -> _Item:
     try:
         request = _request(line, item.fields)
         # Under one --seed, lines still draw different numbers.
-        own = reseeded(responder.defaults.sampling, MAX_CHOICES * (line.number - 1))
+        own = reseeded(responder.defaults.sampling, MAX_CHOICES * line.ordinal)
         request.sampling.setdefault("seed", own.seed)
         item.work = responder.prepare(request)
     except PunaError as error:

@@ -26,11 +26,13 @@ _BREAKS = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 class Line(NamedTuple):
     number: int
+    ordinal: int
+    """How many lines before it are not blank."""
     text: bytes
     """Without the white space around it. It is cut short, beyond `MAX_BYTES`, if it is longer."""
 
 
-def read_lines(file: BinaryIO, first: int = 1) -> Iterator[Line]:
+def read_lines(file: BinaryIO, first: int = 1, ordinal: int = 0) -> Iterator[Line]:
     """Those that are not blank. Between two, the file stands at the start of a line."""
     for number in count(first):
         text = rest = file.readline(MAX_BYTES + 1)
@@ -43,7 +45,8 @@ def read_lines(file: BinaryIO, first: int = 1) -> Iterator[Line]:
         while rest and not rest.endswith(b"\n"):
             rest = file.readline(1 << 16)
         if len(text) > MAX_BYTES or (text := text.removeprefix(codecs.BOM_UTF8).strip()):
-            yield Line(number, text)
+            yield Line(number, ordinal, text)
+            ordinal += 1
 
 
 def record(settings: str, line: Line, fields: dict[str, Any]) -> bytes:

@@ -35,6 +35,7 @@ Load = Callable[[int], Responder]
 class _Block(NamedTuple):
     offset: int
     first: int
+    ordinal: int
     lines: int
 
 
@@ -102,10 +103,10 @@ def _blocks(path: Path, todo: range, engines: int) -> list[_Block]:
     blocks: list[_Block] = []
     most, offset, first = min(BLOCK_LINES, ceil_div(len(todo), 4 * engines)), 0, 1
     with path.open("rb") as file:
-        for index, line in enumerate(read_lines(file)):
-            if index in todo:
+        for line in read_lines(file):
+            if line.ordinal in todo:
                 if not blocks or blocks[-1].lines == most or offset - blocks[-1].offset > BLOCK_BYTES:
-                    blocks.append(_Block(offset, first, 0))
+                    blocks.append(_Block(offset, first, line.ordinal, 0))
                 blocks[-1] = blocks[-1]._replace(lines=blocks[-1].lines + 1)
             offset, first = file.tell(), line.number + 1
     return blocks
@@ -129,8 +130,8 @@ class _File(ray.data.Datasource):  # type: ignore[misc]
 def _read(path: Path, block: _Block) -> list[Any]:
     with path.open("rb") as file:
         file.seek(block.offset)
-        numbers, texts = zip(*islice(read_lines(file, block.first), block.lines), strict=True)
-    return [pyarrow.table({"numbers": [numbers], "texts": [texts]})]
+        columns = zip(*islice(read_lines(file, block.first, block.ordinal), block.lines), strict=True)
+    return [pyarrow.table({name: [column] for name, column in zip(Line._fields, columns, strict=True)})]
 
 
 class _Engine:
@@ -147,7 +148,7 @@ class _Engine:
             responder = self._responder
         except (PunaError, OSError) as error:  # Ray would bury it in a traceback
             return pyarrow.table({"failure": [str(error)]})
-        lines = map(Line, block["numbers"][0].as_py(), block["texts"][0].as_py())
+        lines = map(Line, *(block[name][0].as_py() for name in Line._fields))
         records = []
         for due in answer_lines(responder, self._settings, lines):
             records += due

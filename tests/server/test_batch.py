@@ -119,6 +119,18 @@ def test_a_file_as_people_save_it(puna, refusal, job):
     assert "UTF-16" in refusal(*command)
 
 
+def test_blank_lines_change_no_answer(puna, job):
+    command, requests, results = job
+
+    def answers(gap):
+        requests.write_text(f'{gap}{{"prompt": "a", "ignore_eos": true}}\n' * 3)
+        results.unlink(missing_ok=True)
+        puna(*command, "-s", 1)
+        return [record["choices"][0]["text"] for record in records(results)]
+
+    assert len(set(clean := answers(""))) == 3 and answers("\n \n") == clean
+
+
 def test_a_table_as_programs_export_it(puna, refusal, job):
     command, requests, results = job
     rows = [{"prompt": "a", "max_tokens": 3.0, "seed": 1.0, "top_k": None, "ignore_eos": True}]
@@ -233,8 +245,8 @@ def test_lines_share_their_prefix_and_a_job_repeats(puna, job):
 
 def test_one_slow_line_does_not_draw_the_input_into_memory(alone, monkeypatch):
     monkeypatch.setattr(batch, "HELD_BYTES", 10_000)
-    slow = Line(1, b'{"prompt": "a", "max_tokens": 200, "ignore_eos": true}')
-    lines = iter([slow, *(Line(number, b"bad") for number in range(2, 2000))])
+    slow = Line(1, 0, b'{"prompt": "a", "max_tokens": 200, "ignore_eos": true}')
+    lines = iter([slow, *(Line(number, number - 1, b"bad") for number in range(2, 2000))])
     steps = batch.answer_lines(Responder(alone, Defaults("tiny")), "0" * 8, lines)
     first = next(filter(None, steps))
     assert len(first) < 200 and len(first) + sum(map(len, steps)) == 1999
