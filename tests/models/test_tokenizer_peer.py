@@ -65,8 +65,9 @@ def starter_vocabulary():
         source = open_model(None, None, offline=True)
     except PunaError:
         pytest.skip("the starter model is not in the cache")
-    keys = [f"tokenizer.ggml.{key}" for key in ("model", "tokens", "token_type", "merges")]
-    return {key: source.metadata[key] for key in keys} | {"tokenizer.ggml.bos_token_id": 1}
+    fields = {key: list(source.texts(f"tokenizer.ggml.{key}")) for key in ("tokens", "merges")}
+    fields |= {key: source.metadata[f"tokenizer.ggml.{key}"] for key in ("model", "token_type")}
+    return {f"tokenizer.ggml.{key}": value for key, value in (fields | {"bos_token_id": 1}).items()}
 
 
 def assert_same_ids(folder, metadata, parse_special=True):
