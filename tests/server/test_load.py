@@ -3,7 +3,8 @@
 import asyncio
 import json
 import socket
-from contextlib import ExitStack, closing
+import time
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
 
@@ -40,6 +41,22 @@ def metric(address, name, **labels):
     return sum(s.value for f in families for s in f.samples if (s.name, s.labels) == (name, labels))
 
 
+@contextmanager
+def pausing_at(model, length):
+    """The model waits while an open sequence is this long, so that it cannot outrun a slow client."""
+    step, running = model.step, model._engine._scheduler.running
+
+    def held_back():
+        if any(len(request.tokens) >= length and not request.finish for request in running):
+            time.sleep(0.001)
+            return []
+        return step()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model, "step", held_back)
+        yield
+
+
 @pytest.mark.parametrize("cache_tokens", [None, 640], ids=["room", "shortage"])
 def test_64_clients_get_their_own_answers_while_some_leave(chatty, alone, cache_tokens):
     common = random_tokens(70, seed=99)
@@ -67,7 +84,7 @@ def test_64_clients_get_their_own_answers_while_some_leave(chatty, alone, cache_
         async with openai.AsyncOpenAI(base_url=url, api_key="unused", max_retries=0) as client:
             return await asyncio.gather(*(ask(client, index) for index in range(64)))
 
-    with serving(chatty, cache_tokens=cache_tokens) as served:
+    with serving(chatty, cache_tokens=cache_tokens) as served, pausing_at(served.model, 400):
         answers = asyncio.run(crowd(served.client.base_url))
         until_idle(served.model)
         until(lambda: metric(served.address, "puna_cache_pages_held") == 0)
@@ -97,9 +114,10 @@ def test_a_disconnect_frees_the_pages(served, stream):
 
 def test_a_reader_that_stops_reading_is_dropped(served, monkeypatch):
     monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.3)
+    before = metric(served.address, "puna_requests_total", status="499")
     with send(served.address, ENDLESS | {"stream": True, "logprobs": 20, "n": 16}) as connection:
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        until(lambda: served.model.busy)
+        until(lambda: metric(served.address, "puna_requests_total", status="499") == before + 1)
         until_idle(served.model)
 
 
@@ -131,7 +149,8 @@ def test_the_queue_and_the_size_have_bounds(chatty):
 def test_a_request_that_outgrows_the_cache_fails_alone(chatty):
     with serving(chatty, cache_tokens=256) as served:
         create = partial(served.client.completions.create, model="tiny", extra_body={"ignore_eos": True})
-        growing = create(prompt="a", stream=True)
+        with pausing_at(served.model, 100):  # until its stream has begun
+            growing = create(prompt="a", stream=True)
         with pytest.raises(openai.BadRequestError, match="cache"):
             create(prompt=random_tokens(300), stream=True)
         assert create(prompt="b", max_tokens=100).usage.completion_tokens == 100
