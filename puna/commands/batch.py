@@ -62,7 +62,8 @@ def batch(
         source = setup.open()
         settings = _settings_key(setup, fingerprint(source))
         output = stack.enter_context(open_output(results, file))
-        lines = output.resume(read_lines(file), settings, _settings_key(setup, sampled_fingerprint(source)))
+        older = [_settings_key(setup, sampled_fingerprint(source))] if results.stat().st_size else []
+        lines = output.resume(read_lines(file), settings, *older)
         if output.records:
             terminal.note(f"{results} has {output.records:,} records already")
         elif total == 0:
